@@ -14,6 +14,8 @@ from dask.utils import parse_bytes, parse_timedelta
 from gpuflow.errors import InputError
 
 DEFAULT_STORE = "gpuflow-store"
+BACKENDS = ("auto", "cuda", "host")
+MODES = ("place", "record")
 
 
 def parse_size(value: object, name: str) -> int:
@@ -106,9 +108,9 @@ class Settings:
     """A field's config key is its name with hyphens and without its unit."""
 
     store: str = _key(DEFAULT_STORE, _path)
-    backend: str = _key("auto", _one_of("auto", "cuda", "host"))
+    backend: str = _key("auto", _one_of(*BACKENDS))
     capacity: int | Mapping[str, int] | None = _key(None, _capacity)
-    mode: str = _key("place", _one_of("place", "record"))
+    mode: str = _key("place", _one_of(*MODES))
     headroom_bytes: int = _key(512 * 2**20, parse_size)
     risk: float = _key(0.01, _risk)
     history: bool = _key(True, _flag)

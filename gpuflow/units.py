@@ -7,10 +7,7 @@ def format_size(size_bytes: float | None) -> str:
     """Decimal units, as in the settings: 200MB is shown as 200 MB."""
     if size_bytes is None:
         return UNKNOWN
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if abs(size_bytes) >= 0.9995 * scale:
-            return f"{size_bytes / scale:.3g} {unit}"
-    return f"{size_bytes:.0f} B"
+    return _prefixed(size_bytes, "B") or f"{size_bytes:.0f} B"
 
 
 def format_seconds(seconds: float | None) -> str:
@@ -25,7 +22,12 @@ def format_seconds(seconds: float | None) -> str:
 def format_energy(energy_j: float | None) -> str:
     if energy_j is None:
         return UNKNOWN
-    for unit, scale in (("GJ", 1e9), ("MJ", 1e6), ("kJ", 1e3)):
-        if abs(energy_j) >= 0.9995 * scale:
-            return f"{energy_j / scale:.3g} {unit}"
-    return f"{energy_j:.3g} J"
+    return _prefixed(energy_j, "J") or f"{energy_j:.3g} J"
+
+
+def _prefixed(amount: float, unit: str) -> str | None:
+    """None for an amount that needs no prefix."""
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(amount) >= 0.9995 * scale:
+            return f"{amount / scale:.3g} {prefix}{unit}"
+    return None

@@ -1,5 +1,6 @@
 """The `gpuflow` command. Every `dask` invocation imports this module, so each command loads only when it is used."""
 
+import difflib
 import warnings
 from importlib import import_module
 from typing import Any
@@ -37,6 +38,16 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"gpuflow.cli.{cmd_name}_command").main if cmd_name in _SUMMARIES else None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        if name not in _SUMMARIES and not ctx.resilient_parsing:
+            near = f"run {name}" if name.endswith(".py") else "".join(difflib.get_close_matches(name, _SUMMARIES, n=1))
+            if near:
+                ctx.fail(f"No such command {name!r}. Did you mean {near!r}?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_SUMMARIES.items()))
@@ -59,7 +70,7 @@ class _LazyGroup(click.Group):
             warnings.showwarning = show_others
 
 
-@click.group("gpuflow", cls=_LazyGroup)
+@click.group("gpuflow", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpuflow")
 def main() -> None:
     """Share GPUs safely between Dask tasks, and look back at what they did.

@@ -1,12 +1,9 @@
 """`gpuflow calibrate`."""
 
-import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -15,7 +12,7 @@ from dask.utils import parse_bytes
 
 from gpuflow.cli.options import backend_option, json_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
-from gpuflow.errors import ClusterError, InputError
+from gpuflow.errors import InputError
 from gpuflow.models.analytical import Catalogue, Hardware
 from gpuflow.models.analytical.hardware import UNIT_OF
 from gpuflow.records import Row
@@ -70,7 +67,7 @@ def main(
         print_json(parts)
         return
     print_table(
-        ["device", "back end", "part", "from", "latency", "rate when large"],
+        ["Device", "Back end", "Part", "From", "Latency", "Rate when large"],
         [(*(row[name] for name in ("model", "backend", "part", "method")), *_figures(row)) for row in parts],
     )
     if any(event["extra"].get("between_hosts") is False for event in found.events):
@@ -83,6 +80,7 @@ def _client(scheduler: str | None, backend: str) -> Iterator["Client"]:
     from distributed import Client
 
     from gpuflow.devices import visible_gpus
+    from gpuflow.launch.connecting import connect
     from gpuflow.launch.local import local_cluster
 
     scheduler = scheduler or dask.config.get("scheduler-address", None)
@@ -95,25 +93,9 @@ def _client(scheduler: str | None, backend: str) -> Iterator["Client"]:
             Client(cluster, set_as_default=False) as client,
         ):
             yield client
-        return
-    address = _address(scheduler)
-    try:
-        client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
-        raise ClusterError(f"cannot reach the scheduler {scheduler}: {error}") from None
-    with client:
-        yield client
-
-
-def _address(scheduler: str) -> str:
-    if ":" in scheduler and not os.path.exists(scheduler):
-        return scheduler
-    try:
-        return str(json.loads(Path(scheduler).read_bytes())["address"])
-    except (OSError, ValueError, TypeError, KeyError):
-        raise InputError(
-            f"--scheduler must be an address such as tcp://node1:8786 or Dask's scheduler file, not {scheduler!r}"
-        ) from None
+    else:
+        with connect(scheduler, timeout=_CONNECT_TIMEOUT_S, set_as_default=False) as client:
+            yield client
 
 
 def _rates(stated: dict[str, str | None]) -> dict[str, float]:

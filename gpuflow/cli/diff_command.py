@@ -9,7 +9,7 @@ import click
 from gpuflow.analysis.differences import Change, FunctionChange, compare
 from gpuflow.analysis.vocabulary import memory_words
 from gpuflow.cli.options import json_option, store_option
-from gpuflow.cli.output import print_json, print_line, print_table
+from gpuflow.cli.output import cut_title, print_json, print_line, print_table
 from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
 
 _ROWS_SHOWN = 40
@@ -70,7 +70,9 @@ def _print_functions(functions: Sequence[FunctionChange]) -> None:
             ]
         )
     headings = ["Function", "Attempts", "Failed", "Median time", f"Highest peak ({memory_words(backends)})"]
-    print_table(headings + (["Energy"] if has_energy else []), rows, title=_title("Functions", len(functions)))
+    print_table(
+        headings + (["Energy"] if has_energy else []), rows, title=cut_title("Functions", _ROWS_SHOWN, len(functions))
+    )
 
 
 def _both(function: FunctionChange, field: str, write: Callable[[Any], str]) -> str:
@@ -87,10 +89,6 @@ def _growth(ratio: float | None) -> str:
 def _print_changes(subject: str, changes: Sequence[Change]) -> None:
     if changes:
         rows = ([change.what, change.before, change.after] for change in changes[:_ROWS_SHOWN])
-        print_table(["What", "Before", "After"], rows, title=_title(subject, len(changes)))
+        print_table(["What", "Before", "After"], rows, title=cut_title(subject, _ROWS_SHOWN, len(changes)))
     else:
         print_line(f"{subject}: no recorded change.\n")
-
-
-def _title(subject: str, count: int) -> str:
-    return subject if count <= _ROWS_SHOWN else f"{subject}: {_ROWS_SHOWN} of {count:,}; --json has all"

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import TypeAlias
 
 import click
 
@@ -14,14 +13,11 @@ from gpuflow.cli.options import json_option, store_option
 from gpuflow.cli.output import print_json, print_table
 from gpuflow.cluster.dask_internals import check_classes
 from gpuflow.cluster.fleet import HOST_SHARE
-from gpuflow.devices import diagnose
+from gpuflow.devices.diagnosis import Finding, diagnose
 from gpuflow.errors import GpuflowError
 from gpuflow.settings import Settings
 from gpuflow.store import read
 from gpuflow.units import format_size
-
-#: What was looked at; whether it is in order, or None for an optional part that is absent; and the details.
-Finding: TypeAlias = tuple[str, bool | None, str]
 
 _VERDICTS = {True: "ok", False: "FAULT", None: "absent"}
 _EXTRAS = {"snakemake": "snakemake", "prometheus-client": "metrics"}
@@ -39,7 +35,7 @@ def main(store: str, as_json: bool) -> None:
     if as_json:
         print_json([{"check": what, "status": _VERDICTS[ok].lower(), "detail": text} for what, ok, text in findings])
     else:
-        print_table(["check", "status", "detail"], [(what, _VERDICTS[ok], text) for what, ok, text in findings])
+        print_table(["Check", "Status", "Detail"], [(what, _VERDICTS[ok], text) for what, ok, text in findings])
     sys.exit(any(ok is False for _, ok, _ in findings))
 
 

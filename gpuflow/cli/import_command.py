@@ -7,8 +7,8 @@ import click
 
 from gpuflow.analysis.vocabulary import counted
 from gpuflow.cli.importing import Imported, import_files
-from gpuflow.cli.options import store_option
-from gpuflow.cli.output import print_line, print_table
+from gpuflow.cli.options import json_option, store_option
+from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.records import Row
 from gpuflow.units import format_size
 
@@ -27,13 +27,14 @@ _FORMATS = {
 @store_option
 @click.option(
     "--backend",
-    type=click.Choice(["host", "cuda"]),
+    type=click.Choice(["cuda", "host"]),
     default="host",
     show_default=True,
     help="Whose memory the tasks' peaks are: `cuda` for a GPU's.",
 )
 @click.option("--kind", metavar="NAME", help="The rule or kind of the tasks whose file names none.")
-def main(files: tuple[Path, ...], store: str, backend: str, kind: str | None) -> None:
+@json_option
+def main(files: tuple[Path, ...], store: str, backend: str, kind: str | None, as_json: bool) -> None:
     """Add another tool's trace or profile to a store.
 
     \b
@@ -45,8 +46,25 @@ def main(files: tuple[Path, ...], store: str, backend: str, kind: str | None) ->
 
     Its tasks inform the rule or @gpuflow.task(kind=) of the same name. What is in the store already is not added again.
     """
-    for imported in import_files(files, store, backend=backend, kind=kind):
+    runs = import_files(files, store, backend=backend, kind=kind)
+    if as_json:
+        print_json([_outline(imported) for imported in runs])
+        return
+    for imported in runs:
         _report(imported, backend)
+
+
+def _outline(imported: Imported) -> Row:
+    return {
+        "run_id": imported.run_id if imported.rows else None,
+        "source": imported.source,
+        "files": imported.paths,
+        "table": imported.table,
+        "added": len(imported.rows),
+        "already_stored": imported.skipped,
+        "kinds": Counter(row["kind"] for row in imported.rows if imported.table == "attempts"),
+        "has_guessed_kinds": imported.has_guessed_kinds,
+    }
 
 
 def _report(imported: Imported, backend: str) -> None:
@@ -72,7 +90,7 @@ def _print_kinds(rows: list[Row]) -> None:
     shown: dict[str, list[Row]] = {kind: [] for kind, _ in counts.most_common(_KINDS_SHOWN)}
     for row in rows:
         shown.get(row["kind"], []).append(row)
-    print_table(["Kind", "Tasks", "Not ok", "No peak", "Largest peak", "Features"], map(_cells, shown.values()))
+    print_table(["Kind", "Tasks", "Not ok", "No peak", "Highest peak", "Features"], map(_cells, shown.values()))
     if len(counts) > len(shown):
         print_line(f"{counted(len(counts) - len(shown), 'rarer kind')} not shown.")
 

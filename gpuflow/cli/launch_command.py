@@ -5,23 +5,14 @@ import sys
 
 import click
 
-from gpuflow.cli.options import backend_option, capacity_option, mode_option, store_option
+from gpuflow.cli.options import script_options
 from gpuflow.cli.output import print_line
 from gpuflow.launch.slurm_job import SlurmJob
 from gpuflow.settings import Settings, parse_seconds
 
 
 @click.command("launch", context_settings={"allow_interspersed_args": False})
-@store_option
-@backend_option
-@capacity_option
-@mode_option
-@click.option(
-    "--threads",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="The most tasks at once on each device.  [default: 8 on a GPU]",
-)
+@script_options
 @click.option("--interface", metavar="NAME", help="The network between the nodes, such as ib0.")
 @click.option(
     "--protocol",
@@ -37,11 +28,10 @@ from gpuflow.settings import Settings, parse_seconds
     show_default=True,
     help="How long before the walltime to stop the script; at most half of the job's time.",
 )
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def main(
     script: str,
-    arguments: tuple[str, ...],
+    args: tuple[str, ...],
+    name: str | None,
     threads: int | None,
     interface: str | None,
     protocol: str,
@@ -63,7 +53,7 @@ def main(
     from gpuflow.launch.job_run import Work, run_in_job
     from gpuflow.launch.node import NodeOptions
 
-    work, options = Work.of(script, arguments), NodeOptions(backend, threads, interface)
+    work, options = Work.of(script, args, name), NodeOptions(backend, threads, interface)
     sys.exit(asyncio.run(run_in_job(job, work, given, options, protocol=protocol, margin_s=margin_s, say=_say)))
 
 

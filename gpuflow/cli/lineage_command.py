@@ -8,7 +8,7 @@ from gpuflow.analysis.lineage import Lineage, Step, trace
 from gpuflow.analysis.runs import RunInfo, command_line
 from gpuflow.analysis.vocabulary import counted, status_words, when
 from gpuflow.cli.options import json_option, run_option, store_option
-from gpuflow.cli.output import print_json, print_line, print_table
+from gpuflow.cli.output import cut_title, print_json, print_line, print_table
 from gpuflow.units import format_size
 
 _STEPS_SHOWN = 40
@@ -44,22 +44,18 @@ def main(result: str | None, store: str, run: str | None, as_json: bool) -> None
             + ([step.run_id] if has_several_runs else [])
             for step in steps
         ),
-        title=_title("Steps", len(steps), len(found.steps)),
+        title=cut_title("Steps", len(steps), len(found.steps)),
     )
     if files := found.inputs[:_FILES_SHOWN]:
         print_table(
             ["Path", "Size", "Modified"],
             ([file.path, format_size(file.size), when(file.mtime)] for file in files),
-            title=_title("Input files", len(files), len(found.inputs)),
+            title=cut_title("Input files", len(files), len(found.inputs)),
         )
     else:
         print_line("No input file was recorded.\n")
     for each in found.runs:
         _print_run(each)
-
-
-def _title(noun: str, shown: int, of: int) -> str:
-    return noun if shown == of else f"{noun}: {shown} of {of:,}; --json has all"
 
 
 def _print_result(found: Lineage) -> None:

@@ -45,6 +45,11 @@ def print_table(
     console.print(table)
 
 
+def cut_title(subject: str, shown: int, count: int) -> str:
+    """The title of a table that has at most `shown` of `count` rows."""
+    return subject if count <= shown else f"{subject}: {shown} of {count:,}; --json has all"
+
+
 def _widths(cells: Sequence[Sequence[Text]], room: int) -> Sequence[int | None]:
     """Lines break between words before any word is split: rich alone would fold a run's id first."""
     columns = ["\n".join(cell.plain for cell in column) for column in zip(*cells, strict=True)]

@@ -10,7 +10,6 @@ from gpuflow.analysis.vocabulary import counted, memory_words, percent, shortene
 from gpuflow.cli.options import json_option, run_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.errors import InputError
-from gpuflow.store import resolve_run
 from gpuflow.units import format_seconds, format_size
 
 
@@ -21,7 +20,6 @@ from gpuflow.units import format_seconds, format_size
 @run_option
 @click.option("--backend", type=click.Choice(["cuda", "host"]), help="Whose history to use.  [default: cuda, if any]")
 @click.option("--device", metavar="NAME", help="Give the time on this calibrated model of device.")
-@click.option("--ignore-run", "ignored", metavar="ID", multiple=True, help="Learn nothing from this run. Repeatable.")
 @json_option
 def main(
     kind: str | None,
@@ -30,7 +28,6 @@ def main(
     run: str | None,
     backend: str | None,
     device: str | None,
-    ignored: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Predict a task's memory and time, or size the next run.
@@ -42,8 +39,8 @@ def main(
     KIND is a function's name, or a unique part of it. Features that are not given come from the nearest recorded task.
     """
     if kind is None:
-        if backend or device or ignored:
-            raise InputError("--backend, --device and --ignore-run need a KIND; `gpuflow simulate` resizes a whole run")
+        if backend or device:
+            raise InputError("--backend and --device need a KIND; `gpuflow simulate` resizes a whole run")
         allocation = recommend_allocation(store, run)
         if as_json:
             print_json(asdict(allocation))
@@ -52,9 +49,8 @@ def main(
         print_table(["Ask for", ""], allocation.lines())
         return
     if run is not None:
-        raise InputError("a kind is predicted from every run; leave out --run, or drop a run with --ignore-run")
-    ignore_runs = [resolve_run(store, start) for start in ignored]
-    prediction = predict(store, kind, _pairs(features), backend=backend, device=device, ignore_runs=ignore_runs)
+        raise InputError("a kind is predicted from every run; leave out --run, and see gpuflow.ignore-runs")
+    prediction = predict(store, kind, _pairs(features), backend=backend, device=device)
     if as_json:
         print_json(asdict(prediction))
     else:

@@ -74,7 +74,7 @@ def _print_summary(snapshot: Snapshot) -> None:
     )
     functions = sorted(snapshot["functions"], key=lambda totals: -totals["seconds"])[:_FUNCTIONS_SHOWN]
     print_table(
-        ["function", "attempts", "task time", "largest peak", "predicted", "too low"],
+        ["Function", "Attempts", "Task time", "Highest peak", "Predicted", "Too low"],
         [
             (
                 totals["function"],

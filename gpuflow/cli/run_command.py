@@ -1,7 +1,7 @@
 """`gpuflow run`."""
 
-import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -9,30 +9,25 @@ import click
 import dask.config
 from distributed import Client
 
-from gpuflow.cli.options import backend_option, capacity_option, mode_option
+from gpuflow.cli.options import COUNT, script_options
 from gpuflow.cli.progress import print_summaries, showing_progress
-from gpuflow.errors import ClusterError
+from gpuflow.cluster.opening import with_absolute_store
+from gpuflow.errors import GpuflowWarning
 from gpuflow.launch.attaching import AttachedScript
+from gpuflow.launch.connecting import connect
 from gpuflow.launch.local import local_cluster
-from gpuflow.launch.script import load_script, report_ending
-from gpuflow.settings import DEFAULT_STORE, Settings
+from gpuflow.launch.script import Script, load_script, report_ending
+from gpuflow.settings import Settings
 from gpuflow.store import StoreWriter
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--store", metavar="DIR", help=f"The store's folder.  [default: {DEFAULT_STORE}]")
-@backend_option
-@capacity_option
-@mode_option
-@click.option("--name", help="What to call the run.  [default: the script's name]")
-@click.option("--workers", type=click.IntRange(1), help="Devices of the embedded cluster.  [default: every GPU, or 1]")
-@click.option("--threads", type=click.IntRange(1), help="Threads of each embedded worker.  [default: 8]")
+@script_options
+@click.option("--devices", type=COUNT, metavar="N", help="How many GPUs or host workers.  [default: every GPU, or 1]")
 @click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
-@click.argument("script")
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def main(
     name: str | None,
-    workers: int | None,
+    devices: int | None,
     threads: int | None,
     quiet: bool,
     script: str,
@@ -46,27 +41,27 @@ def main(
         gpuflow show
 
     gpuflow attaches to each Client that the script makes. If it makes none, it gets a cluster on this machine, or the
-    scheduler named by DASK_SCHEDULER_ADDRESS. The exit code is the script's.
+    scheduler named by DASK_SCHEDULER_ADDRESS. --devices and --threads size only a cluster that gpuflow starts. The exit
+    code is the script's.
     """
     given = {key: value for key, value in options.items() if value is not None}
     settings, loaded = Settings.load(**given), load_script(script, args)
+    _warn_of_late_options(loaded)
     address = dask.config.get("scheduler-address", None)
     config = {f"gpuflow.{key}": value for key, value in given.items()}
     if not address:
-        config["gpuflow.store"] = os.path.abspath(os.path.expanduser(settings.store))  # the script may change folder
+        config["gpuflow.store"] = with_absolute_store(settings).store  # the script may change folder
         StoreWriter(config["gpuflow.store"]).close()
 
     @contextmanager
-    def connect() -> Iterator[Client]:
-        with nullcontext(address) if address else local_cluster(workers, threads) as cluster:
-            try:
-                client = Client(cluster)
-            except OSError as error:
-                raise ClusterError(str(error)) from None
-            with client:
-                yield client
+    def default_client() -> Iterator[Client]:
+        with (
+            nullcontext() if address else local_cluster(devices, threads) as cluster,
+            connect(address) if address else Client(cluster) as client,
+        ):
+            yield client
 
-    attached = AttachedScript(loaded, connect, name=name, stated=tuple(given))
+    attached = AttachedScript(loaded, default_client, name=name, stated=tuple(given))
     with dask.config.set(config), nullcontext() if quiet else showing_progress(attached.snapshots):
         error = attached.run()
     sys.stdout.flush()
@@ -74,3 +69,12 @@ def main(
     if not quiet:
         print_summaries(attached.snapshots())
     sys.exit(exit_code)
+
+
+def _warn_of_late_options(script: Script) -> None:
+    """`gpuflow run script.py --mode record` would otherwise place tasks without a word."""
+    for name in ("store", "backend", "capacity", "mode"):
+        is_passed = any(argument.partition("=")[0] == f"--{name}" for argument in script.arguments)
+        if is_passed and name.encode() not in script.source:
+            advice = f"--{name} goes to {script.path.name}; gpuflow's own options go before the script's name"
+            warnings.warn(advice, GpuflowWarning, stacklevel=1)

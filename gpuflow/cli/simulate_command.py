@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gpuflow.cli.options import json_option, run_option, store_option
+from gpuflow.cli.options import COUNT, json_option, run_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.errors import InputError
 from gpuflow.settings import parse_size
@@ -14,16 +14,15 @@ from gpuflow.simulation.scenarios import POLICIES, Changes, Replay
 from gpuflow.units import format_seconds, format_size
 
 _ERRORS_LISTED = 5
-_POSITIVE = click.IntRange(min=1)
 
 
 @click.command("simulate")
 @store_option
 @run_option
-@click.option("--devices", type=_POSITIVE, metavar="N", help="The number of devices.  [default: as recorded]")
+@click.option("--devices", type=COUNT, metavar="N", help="The number of devices.  [default: as recorded]")
 @click.option("--capacity", metavar="SIZE", help="Each device's memory, such as 16GB.  [default: as recorded]")
-@click.option("--threads", type=_POSITIVE, metavar="N", help="Threads on each device or slice.  [default: as recorded]")
-@click.option("--slices", type=_POSITIVE, default=1, metavar="N", help="Cut each device into N equal MIG slices.")
+@click.option("--threads", type=COUNT, metavar="N", help="Threads on each device or slice.  [default: as recorded]")
+@click.option("--slices", type=COUNT, default=1, metavar="N", help="Cut each device into N equal MIG slices.")
 @click.option("--device", metavar="NAME", help="Take the speed of this device, known from `gpuflow calibrate`.")
 @click.option(
     "--policy",

@@ -1,6 +1,7 @@
 """Attaching to whichever clusters a script uses, and giving it one if it makes none."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -42,6 +43,7 @@ class AttachedScript:
 
     def run(self) -> BaseException | None:
         """Returns what the script raised. If that was a failure to attach, it is raised instead."""
+        logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_wait)  # they are logged as late as the exit
         with self._provided, watching_clients(self._attach, self._detach, self._provide):
             error = run_script(self._script)
             for client in list(self._attached):
@@ -92,6 +94,11 @@ class AttachedScript:
             except GpuflowError as error:
                 self._setup_error = error
                 raise _NoCluster(str(error)) from error
+
+
+def _is_not_an_abandoned_wait(record: logging.LogRecord) -> bool:
+    """An interrupted `compute` leaves a wait for each of its results, and asyncio would print a traceback for each."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "AllExit")
 
 
 class _NoCluster(BaseException):

@@ -16,6 +16,8 @@ from distributed import Security
 
 from gpuflow.errors import ClusterError
 
+_ROLES = ("scheduler", "worker", "client")
+
 
 @contextmanager
 def job_credentials(parent: Path, job_id: str) -> Iterator[dict[str, str | bool]]:
@@ -32,7 +34,7 @@ def job_credentials(parent: Path, job_id: str) -> Iterator[dict[str, str | bool]
             "distributed.comm.require-encryption": True,
             "distributed.comm.tls.ca-file": str(certificate),
         }
-        for role in ("scheduler", "worker", "client"):
+        for role in _ROLES:
             config[f"distributed.comm.tls.{role}.key"] = str(key)
             config[f"distributed.comm.tls.{role}.cert"] = str(certificate)
         yield config
@@ -43,8 +45,7 @@ def job_credentials(parent: Path, job_id: str) -> Iterator[dict[str, str | bool]
 def security_in_memory() -> Security:
     """For a cluster whose processes all descend from this one. Dask's own `security=True` makes a slower RSA key."""
     key, certificate = (pem.decode() for pem in _self_signed("gpuflow"))
-    roles = ("scheduler", "worker", "client")
-    contents = {f"tls_{role}_{part}": pem for role in roles for part, pem in (("key", key), ("cert", certificate))}
+    contents = {f"tls_{role}_{part}": pem for role in _ROLES for part, pem in (("key", key), ("cert", certificate))}
     return Security(require_encryption=True, tls_ca_file=certificate, **contents)
 
 

@@ -19,10 +19,10 @@ from distributed.utils import get_ip_interface
 from gpuflow.devices.processes import ProcessTree
 from gpuflow.errors import ClusterError, GpuflowWarning, InputError
 from gpuflow.launch.credentials import job_credentials
+from gpuflow.launch.local import LOOPBACK
 from gpuflow.launch.node import TOPIC, NodeOptions
 from gpuflow.launch.slurm_job import SlurmJob, step_environment
 
-_LOOPBACK = "127.0.0.1"
 _POLL_S = 0.1
 #: A hundred nodes that import from one parallel file system can take minutes.
 _START_TIMEOUT_S = 600
@@ -70,7 +70,7 @@ async def job_cluster(job: SlurmJob, options: NodeOptions, protocol: str) -> Asy
         stack.enter_context(dask.config.set(config))
         if not (has_own_logging := dask.config.get("logging", None)):
             logging.getLogger("distributed").setLevel(logging.WARNING)
-        scheduler = await Scheduler(host=host, port=0, protocol=protocol, dashboard_address=f"{_LOOPBACK}:0")
+        scheduler = await Scheduler(host=host, port=0, protocol=protocol, dashboard_address=f"{LOOPBACK}:0")
         srun = None
         try:
             variables = config_variables(config)
@@ -114,7 +114,7 @@ def _scheduler_host(job: SlurmJob, interface: str | None) -> str:
         except ValueError as error:
             raise InputError(f"--interface: {error}") from None
     if job.is_on_this_node_alone:
-        return _LOOPBACK
+        return LOOPBACK
     name = job.address_of_this_node()
     try:
         return socket.gethostbyname(name)

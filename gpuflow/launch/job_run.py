@@ -12,11 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from gpuflow.cluster.opening import with_absolute_store
 from gpuflow.cluster.provenance import run_row
 from gpuflow.cluster.requests import join_run, plugin_of
 from gpuflow.devices.processes import ProcessTree
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster
+from gpuflow.launch.local import LOOPBACK
 from gpuflow.launch.node import NodeOptions
 from gpuflow.launch.script import load_script
 from gpuflow.launch.slurm_job import SlurmJob
@@ -44,8 +46,8 @@ class Work:
     script: str | None
 
     @classmethod
-    def of(cls, script: str, arguments: Sequence[str]) -> Self:
-        name = os.path.basename(script).removesuffix(".py")
+    def of(cls, script: str, arguments: Sequence[str], name: str | None = None) -> Self:
+        name = name or os.path.basename(script).removesuffix(".py")
         if not script.endswith(".py") and shutil.which(script):
             return cls((script, *arguments), name, None)
         load_script(script)
@@ -92,7 +94,7 @@ async def run_in_job(
 ) -> int:
     """`given` holds the settings from the command line. Returns the job's exit code."""
     settings = Settings.load(**given)
-    store = os.path.abspath(os.path.expanduser(settings.store))
+    store = with_absolute_store(settings).store
     StoreWriter(store).close()  # Its faults should not wait for the workers to start.
     stop = _Stop(job, margin_s)
     if work.script:
@@ -109,7 +111,7 @@ async def run_in_job(
         if isinstance(run, GpuflowError):
             raise run
         say(f"Run {run['run_id']}: {len(run['devices'])} device(s) on {job.nodes} node(s), recording in {store}")
-        say(f"Dashboard, on this node only: http://127.0.0.1:{cluster.scheduler.service_ports['dashboard']}/gpuflow")
+        say(f"Dashboard, on this node only: http://{LOOPBACK}:{cluster.scheduler.service_ports['dashboard']}/gpuflow")
 
         config = {f"gpuflow.{key}": value for key, value in {**given, "store": store}.items()}
         outcome = "error"

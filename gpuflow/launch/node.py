@@ -8,11 +8,8 @@ import signal
 import socket
 import sys
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-from dask.system import CPU_COUNT
 from distributed import Client, Nanny
 from distributed.comm.addressing import get_address_host
 from distributed.system import MEMORY_LIMIT
@@ -20,7 +17,7 @@ from distributed.utils import get_ip
 
 from gpuflow.devices import visible_gpus
 from gpuflow.errors import DeviceError, GpuflowError
-from gpuflow.launch.local import THREADS_PER_DEVICE
+from gpuflow.launch.local import LOOPBACK, THREADS_PER_DEVICE, host_threads, import_dask_cuda
 
 #: Under this topic each node tells the scheduler, once, that its workers have joined or why they have not.
 TOPIC = "gpuflow-node"
@@ -68,19 +65,17 @@ def _nannies(scheduler: str, node: str, options: NodeOptions) -> list[Nanny]:
         **({"interface": options.interface} if options.interface else {"host": get_ip(get_address_host(scheduler))}),
         "dashboard": False,
         # A worker's HTTP server has no authentication, and would otherwise listen on every interface.
-        "dashboard_address": "127.0.0.1:0",
+        "dashboard_address": f"{LOOPBACK}:0",
         "death_timeout": _CONNECT_TIMEOUT_S,
     }
     gpus = [] if options.backend == "host" else visible_gpus()
     if not gpus and options.backend == "cuda":
         raise DeviceError("the cuda back end needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
     if not gpus:
-        threads = options.threads_per_worker or max(THREADS_PER_DEVICE, CPU_COUNT)
+        threads = options.threads_per_worker or host_threads()
         return [Nanny(scheduler, nthreads=threads, memory_limit=_ram_bytes(), **common)]
-    if find_spec("dask_cuda") is None:
-        raise DeviceError("it has a GPU, but dask-cuda is missing; install gpuflow[cu12] or gpuflow[cu13]")
     threads = options.threads_per_worker or THREADS_PER_DEVICE
-    workers = import_module("dask_cuda").CUDAWorker(
+    workers = import_dask_cuda().CUDAWorker(
         scheduler, nthreads=threads, memory_limit=_ram_bytes() // len(gpus), **common
     )
     return list(workers.nannies)

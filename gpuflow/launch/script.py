@@ -1,6 +1,7 @@
 """Running a user's script in this process, as `python SCRIPT` would."""
 
 import os
+import re
 import signal
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ class Terminated(KeyboardInterrupt):
 
 class Script(NamedTuple):
     path: Path
+    source: bytes
     code: CodeType
     arguments: tuple[str, ...]
 
@@ -34,9 +36,10 @@ def load_script(path: str | os.PathLike[str], arguments: tuple[str, ...] = ()) -
             source = file.read(_LARGEST_SCRIPT_BYTES + 1)
         if len(source) > _LARGEST_SCRIPT_BYTES:
             raise ValueError("it is larger than 50 MB")
-        return Script(path, compile(source, path.absolute(), "exec", dont_inherit=True), arguments)
+        return Script(path, source, compile(source, path.absolute(), "exec", dont_inherit=True), arguments)
     except OSError as error:
-        raise InputError(f"cannot read the script {path}: {error.strerror}") from None
+        advice = "; name the script alone" if re.fullmatch(r"python[\d.]*", str(path)) else ""
+        raise InputError(f"cannot read the script {path}: {error.strerror}{advice}") from None
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is not a Python script: {error}") from None
 

@@ -71,8 +71,8 @@ def test_a_device_can_be_described_instead(tmp_path, rate):
         (["--device", "A", "--memory-bandwidth", "fast"], "--memory-bandwidth must be a rate"),
         (["--device", "A", "--memory-bandwidth", "0"], "must be a rate above 0"),
         (["--device", "A", "--memory-bandwidth", "1e999"], "must be a rate above 0"),
-        (["--scheduler", "missing.json"], "--scheduler must be"),
-        (["--scheduler", __file__], "--scheduler must be"),
+        (["--scheduler", "missing.json"], "neither a scheduler file nor an address"),
+        (["--scheduler", __file__], "neither a scheduler file nor an address"),
     ],
 )
 def test_bad_options_are_named_and_nothing_is_kept(tmp_path, arguments, message):

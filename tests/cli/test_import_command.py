@@ -94,6 +94,13 @@ def ways_to_save(text):
     }
 
 
+def test_json_says_what_was_added():
+    (first,), (again,) = (json.loads(imported(save(NEXTFLOW_HUMAN), "--json")) for _ in range(2))
+    assert (first["source"], first["added"], sum(first["kinds"].values())) == ("nextflow", 4, 4)
+    assert {first["run_id"]} == set(sealed()["run_id"])
+    assert (again["run_id"], again["added"], again["already_stored"]) == (None, 0, 4)
+
+
 def test_each_task_becomes_a_sealed_row_of_host_history():
     assert "Added 4 tasks from trace.txt (Nextflow trace)" in imported(save(NEXTFLOW_HUMAN))
     rows = sealed()

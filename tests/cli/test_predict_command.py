@@ -1,5 +1,6 @@
 import json
 
+import dask
 import pytest
 from click.testing import CliRunner
 
@@ -81,7 +82,10 @@ def test_a_bad_run_can_be_ignored(store):
     before = answer(store, "solve")
     write_run(store, "second", [solve(n, copies=50) for n in SIZES], started_at=2e9)
     assert answer(store, "solve")["upper_bytes"] > 10 * before["upper_bytes"]
-    assert answer(store, "solve", "--ignore-run", "sec") == before
+    with dask.config.set({"gpuflow.ignore-runs": ["second"]}):
+        assert answer(store, "solve") == before
+    with dask.config.set({"gpuflow.ignore-runs": ["first", "second"]}):
+        assert "no attempts to predict from" in run(store, "solve").output
 
 
 def test_the_time_on_another_device(store):
@@ -120,8 +124,6 @@ def test_without_a_kind_it_sizes_the_next_run(store):
         (["solve", "seed=1", "seed=2"], "given twice"),
         (["sort", "--backend", "cuda"], "no cuda history"),
         (["solve", "--device", "h100"], "gpuflow calibrate"),
-        (["solve", "--ignore-run", "nope"], "no run 'nope'"),
-        (["solve", "--ignore-run", "first"], "no attempts to predict from"),
         (["solve", "--run", "first"], "leave out --run"),
         (["--device", "h100"], "need a KIND"),
     ],

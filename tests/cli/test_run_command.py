@@ -117,10 +117,26 @@ def test_sigterm_seals_the_store(script, store, client):
     assert outcomes(store) == ["interrupted"]
 
 
+def test_an_interrupted_compute_prints_no_traceback_for_each_task(script, store):
+    path = script("""
+        import time, dask
+        dask.compute([dask.delayed(time.sleep)(0.5) for _ in range(500)])
+    """)
+    command = [sys.executable, "-m", "gpuflow", *OPTIONS, "--store", store, path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: (store / "v1").exists() and rows(store))
+        finally:
+            process.send_signal(signal.SIGTERM)
+        _, printed = process.communicate(timeout=TIMEOUT_S)
+    assert process.returncode == 128 + signal.SIGTERM and "AllExit" not in printed
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["absent.py"], "cannot read the script absent.py: No such file"),
+        (["python3", "fine.py"], "name the script alone"),
         (["."], "Is a directory"),
         (["broken.py"], "broken.py is not a Python script"),
         (["--capacity", "lots", "fine.py"], "capacity must be a size"),
@@ -134,6 +150,26 @@ def test_bad_input_gives_one_line(tmp_path, monkeypatch, arguments, cause):
     result = CliRunner().invoke(main, ["run", *arguments])
     (line,) = result.output.splitlines()
     assert result.exit_code == 1 and cause in line
+
+
+@pytest.mark.parametrize(("text", "is_warned"), [("pass", True), ("own_options = ['--mode']", False)])
+def test_an_option_of_ours_after_the_script_gets_a_warning(script, tmp_path, text, is_warned):
+    done = gpuflow_command("run", "--quiet", script(text), "--mode=record", cwd=tmp_path)
+    warning = "Warning: --mode goes to my script.py; gpuflow's own options go before the script's name\n"
+    assert (done.returncode, done.stderr) == (0, warning if is_warned else "")
+
+
+def test_the_options_size_the_cluster_and_name_the_run(script, store):
+    path = script("import distributed; print(list(distributed.get_client().nthreads().values()))")
+    done = gpuflow_command(*OPTIONS, "--store", store, "--devices", 2, "--threads", 3, "--name", "mine", path)
+    assert done.stdout == "[3, 3]\n", done.stderr
+    assert [row["name"] for row in rows(store, "runs")] == ["mine"]
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("shwo", "show"), ("script.py", "run script.py")])
+def test_a_mistaken_command_gets_a_suggestion(typed, meant):
+    result = CliRunner().invoke(main, [typed])
+    assert result.exit_code == 2 and f"Did you mean {meant!r}?" in result.output
 
 
 def test_a_missing_gpu_is_an_error_and_no_fallback(script, tmp_path):

@@ -54,11 +54,11 @@ def launched(*arguments, backend="host", env=None):
 
 
 def test_a_script_gets_its_arguments_its_neighbours_and_its_exit_code(job):
-    with launched("code/sum.py", "--store", "3") as launch:
+    with launched("--name", "mine", "code/sum.py", "--store", "3") as launch:
         output, _ = launch.communicate(timeout=TIMEOUT_S)
     assert launch.returncode == 3 and "sum 2000.0" in output and "Traceback" not in output, output
     assert set(query(job / "store", "attempts", "status, device_id")) == {("ok", "n1")}
-    assert outcomes(job / "store") == ["error"]
+    assert (outcomes(job / "store"), query(job / "store", "runs", "name")) == (["error"], [("mine",)])
     assert not list(job.glob(".gpuflow-tls-*"))
 
 
