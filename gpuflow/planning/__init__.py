@@ -2,6 +2,5 @@
 
 from gpuflow.planning.configurations import search
 from gpuflow.planning.front import Plan, time_energy_front
-from gpuflow.planning.front import choose_plan as choose_plan
 
 __all__ = ["Plan", "search", "time_energy_front"]

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpuflow.errors import InputError
-from gpuflow.planning import Plan, choose_plan, time_energy_front
+from gpuflow.planning.front import Plan, choose_plan, time_energy_front
 
 
 def outcome(counts, devices, busy):
