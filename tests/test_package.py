@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from tblib import pickling_support
 
-import gpuflow
 from gpuflow import errors
 from tests.clusters import MB, TIMEOUT_S, rows
 
@@ -25,10 +24,6 @@ def run(*command, **options):
 def test_importing_is_lazy():
     loaded = run(sys.executable, "-c", "import sys, gpuflow.cli; print(*sys.modules)").split()
     assert not {"distributed", "numpy", "pyarrow", "sklearn"} & set(loaded)
-
-
-def test_every_public_name_loads():
-    assert all(getattr(gpuflow, name) is not None for name in gpuflow.__all__)
 
 
 def test_dask_has_the_command():

@@ -37,6 +37,8 @@ def test_a_bad_setting_is_named(key, value, cause):
 
 
 def test_the_manual_lists_every_key_and_no_other():
-    documented = re.findall(r"^\| `([a-z-]+)` \|", (Path(__file__).parents[1] / "docs/settings.md").read_text(), re.M)
+    documented = re.findall(
+        r"^\| `([a-z][a-z-]*)` \|", (Path(__file__).parents[1] / "docs/settings.md").read_text(), re.M
+    )
     assert len(documented) == len(fields(Settings))
     assert Settings.load(**dict.fromkeys(documented)) == Settings()
