@@ -1,6 +1,7 @@
-"""Streams, seeds, FFT plans and illegal accesses, on the fake GPU. `test_real_gpu.py` has them with real kernels."""
+"""Streams, generators, FFT plans and illegal accesses on the fake GPU. `test_real_gpu.py` has real kernels."""
 
 import itertools
+import os
 import sys
 from types import SimpleNamespace
 
@@ -47,34 +48,71 @@ def test_an_illegal_access_fails_its_task_and_poisons_the_process(fake):
     backend.close()
 
 
-def test_a_seed_belongs_to_the_task_that_sets_it(fake):
-    from cupy.random import _generator, get_random_state, seed
+def open_with_counting_generators(fake):
+    """cuRAND needs a GPU. These generators count up from their seed, and unseeded from a new thousand."""
+    from cupy.random import _generator
+
+    entropy = itertools.count(1000, 1000)
 
     class Counting:
-        """cuRAND needs a GPU."""
-
         def __init__(self, seed=None):
             self.seed(seed)
 
-        def seed(self, seed):
-            self.numbers = itertools.count(seed or 1000)
-
-    def draw():
-        return next(get_random_state().numbers)
+        def seed(self, seed=None):
+            self.numbers = itertools.count(next(entropy) if seed is None else int(seed))
 
     _generator.RandomState = Counting
-    fake.open()
-    seeded = SimpleNamespace(first=None)
+    random = fake.open().arrays.random
+    return random, lambda: next(random.get_random_state().numbers)
+
+
+def test_a_seed_belongs_to_the_task_that_sets_it(fake):
+    random, draw = open_with_counting_generators(fake)
 
     def task():
-        seed(10)
-        seeded.first = draw()
-        assert fake.start(lambda: (draw(), seed(20), draw()))[1].result(60) == (1000, None, 20)
-        return draw()
+        random.seed(10)
+        first = draw()
+        before, _, after = fake.start(lambda: (draw(), random.seed(20), draw()))[1].result(60)
+        assert before >= 1000 and after == 20
+        return first, draw()
 
-    assert (fake.measure(task)[0], seeded.first) == (11, 10)
-    # As on a stock worker, later tasks go on from the last seed.
-    assert fake.measure(draw)[0] == 12
+    assert fake.measure(task)[0] == (10, 11)
+    # As on a stock worker, later tasks and other threads go on from the seed.
+    assert (fake.measure(draw)[0], draw()) == (12, 13)
+
+
+def test_running_tasks_never_draw_the_same_numbers_and_generators_are_reused(fake):
+    os.environ["CUPY_SEED"] = "5"
+    random, draw = open_with_counting_generators(fake)
+
+    def together(call):
+        return [end() for end in [fake.hold(call)[1] for _ in range(3)]]
+
+    assert together(draw) == [5, 1000, 2000]
+    generators = together(random.get_random_state)
+    assert len(set(generators)) == 3
+    assert together(lambda: (random.seed(7), draw())[1]) == [7, 7, 7]
+    assert together(draw) == [8, 3000, 4000]
+    assert together(random.get_random_state) == generators
+
+
+def test_a_generator_is_held_until_the_tasks_kernels_have_ended(fake):
+    random, _ = open_with_counting_generators(fake)
+    neighbours = []
+
+    def task():
+        fake.runtime.launch(lambda: neighbours.append(fake.start(random.get_random_state)[1].result(60)))
+        return random.get_random_state()
+
+    assert fake.measure(task)[0] is not neighbours[0]
+
+
+def test_a_generator_that_a_task_sets_is_its_own_and_then_the_shared_one(fake):
+    random, draw = open_with_counting_generators(fake)
+    chosen = type(random.get_random_state())(50)
+    _, end = fake.hold(lambda: (random.set_random_state(chosen), draw())[1])
+    assert fake.measure(draw)[0] >= 1000
+    assert (end(), fake.measure(draw)[0]) == (50, 51)
 
 
 def test_fft_plans_are_resident_until_memory_is_short(fake):

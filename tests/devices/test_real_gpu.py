@@ -112,6 +112,16 @@ def test_seeded_tasks_draw_the_same_numbers_beside_each_other(gpu):
     assert [future.result(TIMEOUT_S) for future in futures] == alone
 
 
+def test_unseeded_tasks_draw_different_numbers_beside_each_other(gpu):
+    cupy = gpu.open().arrays
+
+    def draws():
+        return [float(cupy.random.random(10 * MB)[0]) for _ in range(50)]
+
+    futures = [gpu.start(draws)[1] for _ in range(4)]
+    assert len({number for future in futures for number in future.result(TIMEOUT_S)}) == 200
+
+
 def test_an_illegal_access_poisons_the_process(gpu):
     backend = gpu.open()
     kernel = backend.arrays.RawKernel(SOURCE, "store_nowhere")

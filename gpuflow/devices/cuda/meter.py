@@ -11,8 +11,8 @@ from cupy.cuda import runtime
 from gpuflow.devices import faults, host
 from gpuflow.devices.account import PythonAccount
 from gpuflow.devices.contract import Gate, Measurement, T
+from gpuflow.devices.cuda.generators import run_with_own_generator
 from gpuflow.devices.cuda.opaque import Window
-from gpuflow.devices.cuda.seeds import run_with_own_seed
 from gpuflow.devices.metering import UNLIMITED_BYTES, AccountMeter, Verdict
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class CudaMeter:
         if self._window.is_protected:
             backend.make_room_for_libraries(self.limit_bytes)
         call = partial(backend.allocator.charging, self._account, self._meter, call)
-        for layer in (self._counting_ram, self._waiting_for_jax, run_with_own_seed, backend.streams.run):
+        for layer in (self._counting_ram, self._waiting_for_jax, backend.streams.run, run_with_own_generator):
             call = partial(layer, call)
         if backend.kernels and self._capture:
             call = partial(backend.kernels.run, self._capture, call)
