@@ -93,5 +93,6 @@ def test_the_real_rmm_has_what_its_stand_in_has():
         assert getattr(rmm.mr, name).__name__ == name
         assert set(members) <= set(dir(getattr(rmm.mr, name)))
     assert rmm.DeviceBuffer.__module__.startswith("rmm.") and callable(rmm.pylibrmm.stream.Stream)
+    assert callable(rmm.register_reinitialize_hook)
     driver = pytest.importorskip("cuda.bindings.driver")
     assert driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE

@@ -119,6 +119,35 @@ def test_a_pool_made_after_attaching_is_taken_up(fake):
     assert ours_or_free_bytes(backend) == about(USABLE_BYTES)
 
 
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_a_pool_that_is_replaced_goes_back_to_the_device(cuda, is_attached):
+    rmm = use_rmm_pool(512 * 2**20)
+    backend = cuda.open()
+    cuda.measure(lambda: cuda.empty(MB).nbytes)
+    free_before_bytes = backend.arrays.cuda.runtime.memGetInfo()[0]
+    if not is_attached:
+        backend.close()
+    rmm.reinitialize()
+    assert backend.arrays.cuda.runtime.memGetInfo()[0] - free_before_bytes == about(512 * 2**20)
+
+
+def test_a_data_frame_is_sized_without_using_the_device(fake):
+    def sized(size_bytes):
+        return SimpleNamespace(memory_usage=lambda index=True: size_bytes)
+
+    class DataFrame:
+        __module__ = "cudf.core.dataframe"
+        columns, index = ("a", "b"), sized(8)
+
+        def items(self):
+            return zip(self.columns, [sized(100), sized(200)], strict=True)
+
+        def memory_usage(self, **_):
+            pytest.fail("cuDF makes a series on the device for this")
+
+    assert fake.open().adopt(DataFrame()) == 308
+
+
 def test_a_task_may_set_cupys_allocator_as_importing_cudf_does(cuda):
     cupy = cuda.open().arrays
     sizes = []

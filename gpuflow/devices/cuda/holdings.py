@@ -69,8 +69,7 @@ class Holdings:
         if library in ("jax", "jaxlib"):
             return Footprint(array.nbytes if any(device.platform == "gpu" for device in array.devices()) else 0)
         if library == "cudf":
-            usage = array.memory_usage(deep=True)
-            return Footprint(int(usage.sum() if hasattr(usage, "sum") else usage))
+            return Footprint(_cudf_bytes(array))
         return Footprint(array.size if library == "rmm" else 0)
 
     def _unmetered_buffers(self, array: Any) -> Iterable[Buffer]:
@@ -90,3 +89,10 @@ class Holdings:
             self.received.watch(buffer)
             return []
         return [buffer]
+
+
+def _cudf_bytes(value: Any) -> int:
+    """A data frame's own `memory_usage` answers on the device, which would wait for the tasks and be charged to one."""
+    if not hasattr(type(value), "columns"):
+        return int(value.memory_usage())
+    return int(value.index.memory_usage() + sum(column.memory_usage(index=False) for _, column in value.items()))

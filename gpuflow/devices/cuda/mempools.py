@@ -17,6 +17,11 @@ def idle_bytes(mempool: int | None) -> int:
     return max(reserved_bytes(mempool) - _size_bytes(mempool, runtime.cudaMemPoolAttrUsedMemCurrent), 0)
 
 
+def trim(mempool: int | None) -> None:
+    if mempool is not None:
+        runtime.memPoolTrimTo(mempool, 0)
+
+
 def keep_up_to(mempool: int, size_bytes: int) -> int:
     """Set how much a pool keeps across a synchronisation, which by default is nothing. Returns the old setting."""
     previous_bytes = int(runtime.memPoolGetAttribute(mempool, runtime.cudaMemPoolAttrReleaseThreshold))

@@ -52,6 +52,7 @@ class Streams:
         with self._lock:
             for plans in list(self._idle_plans.values()):
                 plans.clear()
+            self._idle_plans.clear()  # CuPy collects garbage each time, even for an empty cache
             idle = list(self._idle)
         for stream, _ in idle:
             stream.synchronize()  # the driver gives back only what it has seen freed

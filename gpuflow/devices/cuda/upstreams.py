@@ -61,13 +61,12 @@ class Upstreams:
     def release_caches(self) -> None:
         for pool in self._pools():
             pool.free_all_blocks()
-        if self._mempool is not None:
-            cupy.cuda.runtime.memPoolTrimTo(self._mempool, 0)
+        mempools.trim(self._mempool)
 
     def close(self) -> None:
         if self._mempool is not None and self._kept_before_bytes is not None:
             mempools.keep_up_to(self._mempool, self._kept_before_bytes)
-            cupy.cuda.runtime.memPoolTrimTo(self._mempool, 0)
+            mempools.trim(self._mempool)
 
     def _pools(self) -> list[Any]:
         return [self._default_pool] if self._users_pool is None else [self._default_pool, self._users_pool]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from rmm import mr
 
 pylibrmm = SimpleNamespace(stream=SimpleNamespace(Stream=lambda obj: obj))
+_hooks = []
 
 
 class DeviceBuffer:
@@ -29,7 +30,13 @@ def _current():
     return mr.get_current_device_resource()
 
 
+def register_reinitialize_hook(func):
+    _hooks.append(func)
+
+
 def reinitialize(pool_allocator=False, managed_memory=False, initial_pool_size=None, maximum_pool_size=None, **_):
+    for hook in _hooks:
+        hook()
     resource = mr.ManagedMemoryResource() if managed_memory else mr.CudaMemoryResource()
     if pool_allocator:
         resource = mr.PoolMemoryResource(resource, initial_pool_size, maximum_pool_size)

@@ -38,8 +38,17 @@ class ArenaMemoryResource(UpstreamResourceAdaptor):
 class PoolMemoryResource(UpstreamResourceAdaptor):
     def __init__(self, upstream_mr, initial_pool_size, maximum_pool_size=None):
         super().__init__(upstream_mr)
-        self._size_bytes, self._used_bytes, self._most_bytes = initial_pool_size, 0, maximum_pool_size or 2**62
-        self._chunks = [upstream_mr.allocate(initial_pool_size)]
+        self._size_bytes, self._used_bytes, self._most_bytes = 0, 0, maximum_pool_size or 2**62
+        self._chunks = {}
+        self._grow(initial_pool_size)
+
+    def __del__(self):
+        for ptr, nbytes in self._chunks.items():
+            self.upstream_mr.deallocate(ptr, nbytes)
+
+    def _grow(self, nbytes):
+        self._chunks[self.upstream_mr.allocate(nbytes)] = nbytes
+        self._size_bytes += nbytes
 
     def pool_size(self):
         return self._size_bytes
@@ -49,8 +58,7 @@ class PoolMemoryResource(UpstreamResourceAdaptor):
             if self._used_bytes + nbytes > self._most_bytes:
                 raise MemoryError("std::bad_alloc: out_of_memory: Maximum pool size exceeded")
             if (short_bytes := self._used_bytes + nbytes - self._size_bytes) > 0:
-                self._chunks.append(self.upstream_mr.allocate(short_bytes))
-                self._size_bytes += short_bytes
+                self._grow(short_bytes)
             self._used_bytes += nbytes
             return runtime._map(nbytes)
 
