@@ -53,7 +53,7 @@ def process_memory_bytes(device_ids: Iterable[str], pids: Collection[int]) -> in
     None is unknown: NVML lists none of them, which is also how a container's process ids look.
     """
     totals = []
-    for sensors in filter(None, map(_sensors_of, device_ids)):
+    for sensors in filter(None, map(sensors_of, device_ids)):
         sizes = [size for pid, size in (sensors.processes() or {}).items() if pid in pids and size is not None]
         if sizes:
             totals.append(sum(sizes))
@@ -61,7 +61,8 @@ def process_memory_bytes(device_ids: Iterable[str], pids: Collection[int]) -> in
 
 
 @cache
-def _sensors_of(uuid: str) -> nvml.Sensors | None:
+def sensors_of(uuid: str) -> nvml.Sensors | None:
+    """None where NVML does not know the GPU."""
     try:
         gpus = able_to_compute(nvml.cards())
     except DeviceError:

@@ -108,7 +108,7 @@ def _instance_handles(card: Any) -> Iterator[Any]:
 def _or_none(query: Callable[[], T]) -> T | None:
     try:
         return query()
-    except pynvml.NVMLError:
+    except Exception:  # where the driver is older than pynvml, some calls raise no `NVMLError`
         return None
 
 

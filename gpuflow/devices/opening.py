@@ -45,8 +45,8 @@ def open_backend(
     return CudaBackend(warn, kernels=kernels, pool_limit_bytes=pool_limit_bytes)
 
 
-def start_cuda() -> str:
-    """Create this process's CUDA context. Returns CuPy's version."""
+def start_cuda() -> None:
+    """Create this process's CUDA context."""
     try:
         cupy = import_module("cupy")
     except ImportError as error:
@@ -60,7 +60,6 @@ def start_cuda() -> str:
         cupy.cuda.runtime.memGetInfo()
     except RuntimeError as error:
         raise DeviceError(f"a GPU is visible, but CUDA cannot use it ({first_line(error)}); {HOST_ADVICE}") from None
-    return version
 
 
 def first_line(error: BaseException) -> str:

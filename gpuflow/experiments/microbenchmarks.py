@@ -36,10 +36,14 @@ _ARRAY_SHARE_OF_FREE = 1 / 12
 
 
 def describe_device(backend: str) -> DeviceInfo:
-    """dask-cuda puts a worker's own GPU first among those that it sees."""
-    gpus, host = [] if backend == "host" else find_gpus(), socket.gethostname()
-    if gpus:
-        gpu = gpus[0]
+    """The device that `time_device` would time."""
+    host = socket.gethostname()
+    if backend != "host" and find_gpus():
+        start_cuda()
+        from gpuflow.devices.cuda.identity import identify
+
+        # dask-cuda puts a worker's own GPU first among those that it sees.
+        gpu = identify(0, warn=lambda _: None)
         return DeviceInfo(gpu.uuid, "cuda", host, gpu.total_bytes, gpu.uuid, gpu.model or gpu.uuid)
     if backend == "cuda":
         raise DeviceError(f"a worker on {host} sees no GPU; {HOST_ADVICE}")
@@ -63,7 +67,10 @@ def time_device(backend: str) -> dict[str, Timings]:
         import cupy
 
         xp, free_bytes = cupy, min(free_bytes, cupy.cuda.Device().mem_info[0])
-    return time_parts(xp, int(min(_LARGEST_ARRAY_BYTES[backend], _ARRAY_SHARE_OF_FREE * free_bytes)))
+    timings = time_parts(xp, int(min(_LARGEST_ARRAY_BYTES[backend], _ARRAY_SHARE_OF_FREE * free_bytes)))
+    if backend == "cuda":
+        xp.get_default_pinned_memory_pool().free_all_blocks()  # CuPy has staged each copy in locked RAM, and kept that
+    return timings
 
 
 def time_parts(xp: Any, largest_bytes: int) -> dict[str, Timings]:

@@ -4,15 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from dask.utils import funcname
 
 from gpuflow.cluster.running import array_module, current_attempt
-from gpuflow.devices.discovery import find_gpus
-from gpuflow.devices.nvml import Sensors
-from gpuflow.errors import DeviceError
+from gpuflow.devices.discovery import sensors_of
 
 #: NVML's counter moves every 20 to 100 ms, so watts are read over at least this long.
 METERING_S = 1.0
@@ -62,7 +59,8 @@ def _time(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     started_s = time.perf_counter()
     value = function(*args, **kwargs)
     if arrays.__name__ == "cupy":
-        arrays.cuda.get_current_stream().synchronize()  # launching a kernel does not wait for it
+        # Launching a kernel does not wait for it, and PyTorch, Numba and JAX launch on other streams than the task's.
+        arrays.cuda.runtime.deviceSynchronize()
     return value, time.perf_counter() - started_s
 
 
@@ -70,7 +68,7 @@ class _Wattmeter:
     def __init__(self) -> None:
         attempt = current_attempt()
         on_gpu = attempt is not None and attempt.backend == "cuda" and attempt.device_ids
-        self._sensors = _sensors_of(attempt.device_ids[0]) if attempt and on_gpu else None
+        self._sensors = sensors_of(attempt.device_ids[0]) if attempt and on_gpu else None
         self._first_j, self._started_s = self._counter_j(), time.perf_counter()
 
     @property
@@ -83,12 +81,3 @@ class _Wattmeter:
 
     def _counter_j(self) -> float | None:
         return self._sensors.energy_j() if self._sensors else None
-
-
-@cache
-def _sensors_of(uuid: str) -> Sensors | None:
-    """The run's own sampler warns of a counter that fails."""
-    try:
-        return next((Sensors(gpu, lambda _: None) for gpu in find_gpus() if gpu.uuid == uuid), None)
-    except DeviceError:
-        return None

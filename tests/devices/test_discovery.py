@@ -55,6 +55,18 @@ def test_the_pci_address_decides_where_cuda_and_nvml_number_differently(fake):
     assert (device.device_id, device.total_bytes) == (uuid_of(1), 900 * MB)
 
 
+def test_calibration_names_the_card_that_cuda_times(fake):
+    from gpuflow.experiments.microbenchmarks import describe_device
+
+    fake.machine.reset(card(0), card(1, speed=2))
+    assert describe_device("auto").device_id == uuid_of(1)
+
+
+def test_a_driver_that_is_older_than_pynvml_does_not_stop_a_run(fake):
+    fake.machine.set(failing={"DeviceGetMPSComputeRunningProcesses": "FUNCTION_NOT_FOUND"})
+    assert fake.open().device.extra["process_memory"]
+
+
 def test_a_mig_slice_has_its_own_size_and_none_of_the_cards_counters(fake):
     fake.machine.reset(card(instances=[200 * MB, 300 * MB]))
     assert visible_gpus() == [uuid_of(0, "MIG"), uuid_of(1, "MIG")]

@@ -1,5 +1,6 @@
 """A GPU's worker beside a CPU's. The real CuPy and pynvml run over fake hardware, whose GPU draws a steady power."""
 
+import sys
 import time
 
 import dask
@@ -53,3 +54,12 @@ def test_so_does_the_objective_of_an_ordinary_graph(client, store):
         results(client.map(library, range(3), workers=["cpu"], pure=False))
         results(client.map(library, range(40), workers=["gpu"], pure=False))
         assert set(dask.compute(*map(dask.delayed(library), range(10)))) == {"cupy"}
+
+
+def test_a_timed_call_waits_for_the_kernels_of_other_libraries(client, store):
+    def launch(size):
+        sys.modules["fake_cuda"].runtime.launch(lambda: time.sleep(0.2), stream=0)
+
+    gpuflow.sweep(launch, {"size": [1]}, max_runs=1, store=store)
+    [run] = rows(store)
+    assert run["extra"]["sweep"]["call_s"] >= 0.2
