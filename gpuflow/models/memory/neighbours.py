@@ -24,7 +24,7 @@ Tuning: TypeAlias = dict[tuple[str, Column], float]
 class Scaling:
     """Puts numbers on a log scale that also takes zero and negatives, and centres every column."""
 
-    __slots__ = ("_centres", "_divisors", "_numbers", "_units", "matrix")
+    __slots__ = ("_numbers", "matrix")
 
     def __init__(self, encoding: Encoding) -> None:
         matrix, count = encoding.matrix.copy(), encoding.count_of_numbers
