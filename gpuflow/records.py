@@ -5,6 +5,7 @@ seconds since the epoch, and a JSON column is a dict. Columns are frozen for a f
 """
 
 import json
+import shlex
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -16,12 +17,19 @@ Features: TypeAlias = Mapping[str, float | str]
 Row: TypeAlias = dict[str, Any]
 Status: TypeAlias = Literal["ok", "restarted", "oom", "error", "cancelled", "lost"]
 
+#: The outcomes in a `run_ended` event that are no fault of the run's, and did not cut it short.
+ORDERLY_OUTCOMES = ("ok", "replaced", "scheduler_closed")
+
 #: String columns that hold a JSON object.
 JSON_COLUMNS = frozenset({"extra", "features", "versions", "settings", "environment", "counters"})
 
 #: Bounds on the lists in one row of `attempts`.
 MAX_USAGE_POINTS = 64
 MAX_NEIGHBOURS = 64
+
+#: A file of the same size whose time is this near its writer's end is still what that wrote. Snakemake touches a job's
+#: outputs once it has ended, and a file server's clock may be ahead of a worker's.
+TOUCHED_WITHIN_S = 60.0
 
 _TEXT = pa.string()
 _TIME = pa.timestamp("us", tz="UTC")
@@ -178,3 +186,15 @@ def json_object(text: str | None) -> Row:
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def known_members(text: str | None) -> Row:
+    """Of a JSON column, without those that are null."""
+    return {name: value for name, value in json_object(text).items() if value is not None}
+
+
+def command_line(arguments: object) -> str | None:
+    """A recorded command as a shell would take it."""
+    if not arguments or not isinstance(arguments, list):
+        return None
+    return shlex.join("" if argument is None else str(argument) for argument in arguments)

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from gpuflow.analysis.columns import floats
-from gpuflow.analysis.runs import RunIndex
-from gpuflow.analysis.vocabulary import counted
+from gpuflow.analysis.columns import Floats, Mask, Positions, floats, total
+from gpuflow.analysis.recorded import RecordedRun
+from gpuflow.analysis.timeline import levels
+from gpuflow.analysis.vocabulary import counted, state_words
 from gpuflow.errors import InputError
 from gpuflow.models.memory import ROOM_AFTER_LOWER_BOUND
-from gpuflow.records import Row
 from gpuflow.settings import Settings
-from gpuflow.store import read, resolve_run
+from gpuflow.store import read
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_seconds, format_size
 
@@ -28,10 +27,8 @@ _TOLERATED_SLOWDOWN = 1.1
 #: RAM for the interpreter and libraries of one process: a worker, the scheduler or the script.
 _PROCESS_BYTES = {"cuda": 2e9, "host": 0.5e9}
 _OTHER_PROCESSES_BYTES = 1e9
-_NUMBERS = ("started_at", "ended_at", "duration_s", "peak_bytes", "input_bytes", "host_peak_bytes")
-_TEXTS = ("key", "kind", "function", "backend", "device_id", "status", "wait_reason")
-
-_Array = NDArray[np.float64]
+#: What `allocation_for` needs beside the usual columns of `attempts`.
+COLUMNS = ("key", "input_bytes", "host_peak_bytes")
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Allocation:
 
     run_id: str
     backend: str
-    #: The kind of the task that needs the largest device, and that device's size.
+    #: The function of the task that needs the largest device, and that device's size.
     largest_kind: str | None
     least_device_bytes: int | None
     #: The size that also holds what the run kept on one device at once.
@@ -81,21 +78,16 @@ def card_for(size_bytes: float | None) -> int | None:
 
 def recommend_allocation(store: StorePath, run: str | None = None) -> Allocation:
     """For doing the work of a run again, by default the latest."""
-    run_id = resolve_run(store, run)
-    attempts = _Attempts(read(store, run=run_id, columns=[*_NUMBERS, *_TEXTS]))
-    if not len(attempts.table):
-        raise InputError(f"run {run_id} has no attempts, so there is nothing to size an allocation by")
-    devices = read(store, "devices", run=run_id, columns=["device_id", "backend", "host"]).to_pylist()
-    backends = {*attempts.table["backend"].unique().to_pylist(), *(device["backend"] for device in devices)}
-    backend = "cuda" if "cuda" in backends else "host"
-    # A task that was refused before it started has no back end.
-    on_device = ~attempts.having("backend", "host" if backend == "cuda" else "cuda")
-    groups = attempts.by_device(on_device)
-    notes = _doubts(attempts, on_device)
+    return allocation_for(RecordedRun.load(store, run, also=COLUMNS))
 
-    largest_kind, least_bytes, packed_bytes = _device_sizes(attempts, on_device, groups)
-    if packed_bytes is not None:
-        packed_bytes = max(packed_bytes, _most_sampled(store, run_id, devices, backend))
+
+def allocation_for(run: RecordedRun) -> Allocation:
+    if not len(run.attempts):
+        raise InputError(f"run {run.info.run_id} has no attempts, so there is nothing to size an allocation by")
+    demand = _Demand(run)
+    backend, notes = demand.backend, demand.doubts()
+
+    largest_kind, least_bytes, packed_bytes = demand.device_sizes()
     headroom = Settings.load().headroom_bytes if backend == "cuda" else 0
     least, packed = (
         None if size is None else math.ceil(size * _MEMORY_MARGIN) + headroom for size in (least_bytes, packed_bytes)
@@ -103,137 +95,136 @@ def recommend_allocation(store: StorePath, run: str | None = None) -> Allocation
     least_card, card = (card_for(size) if backend == "cuda" else None for size in (least, packed))
 
     # The script's own work before and after its tasks needs the allocation too.
-    is_timed = attempts.is_timed.any()
-    elapsed_s = RunIndex(store).info(run_id, attempts.starts, attempts.ends).elapsed_s if is_timed else None
-    count, expected_s = _devices_worth_having(attempts, groups, elapsed_s)
-    hosts = {device["host"] for device in devices if device["backend"] == backend}
-    nodes = math.ceil(count / max(1, math.ceil(max(len(groups), len(devices)) / max(1, len(hosts)))))
-    per_node = math.ceil(count / nodes)
-    if per_node * nodes < len(groups):
-        notes.append(f"The run used {len(groups)} devices, but {per_node * nodes} would do within a tenth of its time.")
-    if elapsed_s is None and (total_s := float(np.nansum(attempts.numbers["duration_s"]))):
+    elapsed_s = run.info.elapsed_s if demand.is_timed.any() else None
+    count, expected_s = demand.devices_worth_having(elapsed_s)
+    nodes, per_node = demand.spread_over_nodes(count)
+    if per_node * nodes < (used := len(demand.by_device)):
+        notes.append(f"The run used {used} devices, but {per_node * nodes} would do within a tenth of its time.")
+    if elapsed_s is None and (total_s := total(run.attempts.duration_s)):
         expected_s = total_s
         notes.append("The attempts have no start times, so the walltime is for running them one after another.")
     walltime_s = None if expected_s is None else 60 * math.ceil((expected_s * _TIME_MARGIN + _START_UP_S) / 60)
-    cpus = per_node * max([1, *(round(attempts.most_at_once(rows, np.ones(len(rows)))) for rows in groups)])
+    cpus = per_node * demand.most_running()
 
-    held = packed_bytes if backend == "host" else _most_ram(attempts, on_device, groups)
     ram_bytes = None
-    if held is not None:
-        each = held * _MEMORY_MARGIN + _PROCESS_BYTES[backend]
-        ram_bytes = 10**9 * math.ceil((per_node * each + _OTHER_PROCESSES_BYTES) / 1e9)
+    if (held_bytes := packed_bytes if backend == "host" else demand.ram_beside_gpu()) is not None:
+        each_bytes = held_bytes * _MEMORY_MARGIN + _PROCESS_BYTES[backend]
+        ram_bytes = 10**9 * math.ceil((per_node * each_bytes + _OTHER_PROCESSES_BYTES) / 1e9)
     options = [f"--nodes={nodes}", *([f"--gpus-per-node={per_node}"] if backend == "cuda" else [])]
     options += ["--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
     options += [] if ram_bytes is None else [f"--mem={math.ceil(ram_bytes / 2**30)}G"]
     options += [] if walltime_s is None else [f"--time={_slurm_time(walltime_s)}"]
     sizes = (largest_kind, least, packed, least_card, card)
-    return Allocation(run_id, backend, *sizes, nodes, per_node, cpus, ram_bytes, elapsed_s, walltime_s, options, notes)
+    return Allocation(
+        run.info.run_id, backend, *sizes, nodes, per_node, cpus, ram_bytes, elapsed_s, walltime_s, options, notes
+    )
 
 
-class _Attempts:
-    """A run's attempts as columns, with NaN for null."""
+class _Demand:
+    """What a run needed, without margins. Its back end is `cuda` if any part of it ran there."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self.table = table
-        self.numbers = {name: floats(table[name]) for name in _NUMBERS}
-        self.starts, self.ends = self.numbers["started_at"], self.numbers["ended_at"]
-        self.is_timed = self.ends >= self.starts
-        self.held_bytes = self.numbers["peak_bytes"] + np.nan_to_num(self.numbers["input_bytes"])
-        is_ok = self.having("status", "ok")
-        has_finished = pc.is_in(table["key"], table["key"].filter(is_ok).drop_null()).to_numpy()
-        self.is_unfinished = ~is_ok & ~has_finished
-        self.ran_out = self.is_unfinished & self.having("status", "oom", "restarted")
+    def __init__(self, run: RecordedRun) -> None:
+        self._run = run
+        self._attempts = attempts = run.attempts
+        backends = {*attempts.backend.counts(), *(device["backend"] for device in run.devices.values())}
+        self.backend = "cuda" if "cuda" in backends else "host"
+        self.is_timed: Mask = attempts.ended_at >= attempts.started_at
+        # A task that was refused before it started has no back end.
+        self._is_on_device = ~attempts.backend.is_in("host" if self.backend == "cuda" else "cuda")
+        self._is_unfinished = ~attempts.status.is_in("ok") & ~attempts.has_recovered
+        self._ran_out = self._is_unfinished & attempts.status.is_in("oom", "restarted")
+        self._input_bytes = np.nan_to_num(floats(attempts.table["input_bytes"]))
+        # A task is refused by a device that is smaller than it declares, however little it then uses.
+        self._held_bytes = np.fmax(attempts.peak_bytes, attempts.declared_bytes) + self._input_bytes
+        #: The most devices that one task leased at once. They must be on one node.
+        self._widest = max((len(device_ids) for device_ids, _ in run.device_sets), default=1)
+        counts = self._is_on_device & self.is_timed
+        of_devices = [rows[counts[rows]] for rows in map(run.positions_on, run.devices)]
+        #: The timed attempts on each device that had any. Those of an imported trace count as one device's.
+        self.by_device = list(filter(len, of_devices)) or list(filter(len, [np.flatnonzero(counts)]))
 
-    def having(self, column: str, *values: str) -> NDArray[np.bool_]:
-        return np.asarray(pc.is_in(self.table[column], pa.array(values)).to_numpy(), bool)
+    def device_sizes(self) -> tuple[str | None, float | None, float | None]:
+        """The function that needs most, its bytes with its inputs, and the most that one device held at once."""
+        with_room = ROOM_AFTER_LOWER_BOUND * self._attempts.peak_bytes + self._input_bytes
+        needs = np.where(self._ran_out, np.fmax(with_room, self._held_bytes), self._held_bytes)
+        needs[~self._is_on_device] = math.nan
+        if np.isnan(needs).all():
+            return None, None, None
+        row = int(np.nanargmax(needs))
+        together = (self._most_at_once(rows, self._held_bytes[rows]) for rows in self.by_device)
+        largest = float(needs[row])
+        return self._attempts.function.at(row), largest, max(largest, self._most_sampled(), *together)
 
-    def by_device(self, among: NDArray[np.bool_]) -> list[NDArray[np.intp]]:
-        """The timed attempts on each device. Those of an imported trace count as one device's."""
-        rows = np.flatnonzero(among & self.is_timed)
-        ids = self.table["device_id"].take(rows).combine_chunks()
-        if ids.null_count < len(ids):
-            rows, ids = rows[ids.is_valid().to_numpy(zero_copy_only=False)], ids.drop_null()
-        codes = ids.fill_null("").dictionary_encode().indices.to_numpy()
-        return np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes)))[:-1]
+    def ram_beside_gpu(self) -> float | None:
+        """For each GPU: its own tasks' RAM, and that of the tasks which take no device."""
+        beside = np.where(self._is_on_device, floats(self._attempts.table["host_peak_bytes"]), math.nan)
+        if np.isnan(beside).all():
+            return None
+        most = max([float(np.nanmax(beside)), *(self._most_at_once(rows, beside[rows]) for rows in self.by_device)])
+        apart = np.flatnonzero(~self._is_on_device & self.is_timed)
+        return most + self._most_at_once(apart, self._held_bytes[apart])
 
-    def most_at_once(self, rows: NDArray[np.intp], amounts: _Array) -> float:
-        return float(_levels(self.starts[rows], self.ends[rows], np.nan_to_num(amounts))[1].max(initial=0))
+    def most_running(self) -> int:
+        return max([1, *(round(self._most_at_once(rows, np.ones(len(rows)))) for rows in self.by_device)])
 
+    def devices_worth_having(self, elapsed_s: float | None) -> tuple[int, float | None]:
+        """The fewest devices that nearly keep the pace, and the seconds on them. A moment with more busy stretches."""
+        used = len(self.by_device)
+        if used <= self._widest or not elapsed_s:
+            return max(self._widest, used), elapsed_s
+        spells = []
+        for rows in self.by_device:
+            times_s, running = self._levels(rows, np.ones(len(rows)))
+            is_busy = running[:-1] > 0
+            spells.append((times_s[:-1][is_busy], times_s[1:][is_busy]))
+        starts_s, ends_s = map(np.concatenate, zip(*spells, strict=True))
+        times_s, busy = levels(starts_s, ends_s, np.ones(len(starts_s)))
+        seconds_with = np.bincount(np.maximum(busy[:-1], 0).astype(int), np.diff(times_s))
+        for count in range(self._widest, used):
+            expected_s = elapsed_s + float(seconds_with @ np.maximum(np.arange(len(seconds_with)) / count - 1, 0))
+            if expected_s <= _TOLERATED_SLOWDOWN * elapsed_s:
+                return count, expected_s
+        return used, elapsed_s
 
-def _levels(starts: _Array, ends: _Array, amounts: _Array) -> tuple[_Array, _Array]:
-    """The times at which the sum of the running amounts changes, and the sum from each. An end precedes a start."""
-    times, changes = np.concatenate([ends, starts]), np.concatenate([-amounts, amounts])
-    order = np.argsort(times, kind="stable")
-    return times[order], np.cumsum(changes[order])
+    def spread_over_nodes(self, count: int) -> tuple[int, int]:
+        """The nodes for so many devices, and the devices on each, if nodes are like those of the run."""
+        hosts = [device["host"] for device in self._run.devices.values() if device["backend"] == self.backend]
+        most_per_node = max(math.ceil(len(hosts) / len(set(hosts))) if hosts else 1, self._widest)
+        nodes = math.ceil(count / most_per_node)
+        return nodes, max(math.ceil(count / nodes), self._widest)
 
+    def doubts(self) -> list[str]:
+        notes, info = [], self._run.info
+        if not info.is_whole:
+            notes.append(f"The run is not complete ({state_words(info.state)}), so the whole work may take longer.")
+        was_seen = ~np.isnan(self._attempts.peak_bytes)
+        if count := int((self._ran_out & was_seen).sum()):
+            notes.append(
+                f"{counted(count, 'attempt')} ran out of memory and never finished. Their need is unknown; "
+                f"the sizes allow {ROOM_AFTER_LOWER_BOUND} times what they were seen to reach."
+            )
+        if count := int((self._is_unfinished & ~(self._ran_out & was_seen)).sum()):
+            notes.append(f"{counted(count, 'attempt')} failed or did not finish, so the whole work may need more.")
+        is_ok = self._attempts.status.is_in("ok")
+        if count := int((self._is_on_device & is_ok & np.isnan(self._held_bytes)).sum()):
+            notes.append(f"The peak memory of {counted(count, 'attempt')} is unknown and is left out.")
+        if count := int(self._attempts.wait_reason.is_in("memory", "larger_task", "growth", "spill").sum()):
+            notes.append(f"{counted(count, 'attempt')} waited for memory. `gpuflow simulate` tries a larger device.")
+        return notes
 
-def _device_sizes(
-    attempts: _Attempts, on_device: NDArray[np.bool_], groups: list[NDArray[np.intp]]
-) -> tuple[str | None, float | None, float | None]:
-    """The kind that needs most, its bytes with its inputs, and the most that tasks needed on one device at once."""
-    room = np.where(attempts.ran_out, (ROOM_AFTER_LOWER_BOUND - 1) * attempts.numbers["peak_bytes"], 0)
-    needs = np.where(on_device, attempts.held_bytes + room, math.nan)
-    if np.isnan(needs).all():
-        return None, None, None
-    row = int(np.nanargmax(needs))
-    name = attempts.table["function"][row].as_py() or attempts.table["kind"][row].as_py()
-    together = (attempts.most_at_once(rows, attempts.held_bytes[rows]) for rows in groups)
-    return name, float(needs[row]), max([float(needs[row]), *together])
+    def _most_sampled(self) -> float:
+        """Samples also see the results that were stored between tasks."""
+        run = self._run
+        samples = read(run.store, "samples", run=run.info.run_id, columns=["device_id", "used_bytes"])
+        others = [device_id for device_id, device in run.devices.items() if device["backend"] != self.backend]
+        is_other = pc.is_in(samples["device_id"], pa.array(others, pa.string()))
+        return float(pc.max(samples["used_bytes"].filter(pc.invert(is_other))).as_py() or 0)
 
+    def _levels(self, rows: Positions, amounts: Floats) -> tuple[Floats, Floats]:
+        return levels(self._attempts.started_at[rows], self._attempts.ended_at[rows], np.nan_to_num(amounts))
 
-def _most_sampled(store: StorePath, run_id: str, devices: list[Row], backend: str) -> float:
-    """Samples also see the results that were stored between tasks."""
-    samples = read(store, "samples", run=run_id, columns=["device_id", "used_bytes"])
-    others = pa.array([device["device_id"] for device in devices if device["backend"] != backend], pa.string())
-    return float(pc.max(samples["used_bytes"].filter(pc.invert(pc.is_in(samples["device_id"], others)))).as_py() or 0)
-
-
-def _most_ram(attempts: _Attempts, on_device: NDArray[np.bool_], groups: list[NDArray[np.intp]]) -> float | None:
-    """For each GPU: its own tasks' RAM, and that of the tasks which take no device."""
-    beside = np.where(on_device, attempts.numbers["host_peak_bytes"], math.nan)
-    apart = np.where(on_device, math.nan, attempts.held_bytes)
-    if np.isnan(beside).all():
-        return None
-    most = max([float(np.nanmax(beside)), *(attempts.most_at_once(rows, beside[rows]) for rows in groups)])
-    rows = np.flatnonzero(~on_device & attempts.is_timed)
-    return most + attempts.most_at_once(rows, apart[rows])
-
-
-def _devices_worth_having(
-    attempts: _Attempts, groups: list[NDArray[np.intp]], elapsed_s: float | None
-) -> tuple[int, float | None]:
-    """The fewest devices that nearly keep the pace, and the seconds on them: a moment with more busy stretches."""
-    if len(groups) <= 1 or not elapsed_s:
-        return max(1, len(groups)), elapsed_s
-    spells = []
-    for rows in groups:
-        times, running = _levels(attempts.starts[rows], attempts.ends[rows], np.ones(len(rows)))
-        is_busy = running[:-1] > 0
-        spells.append((times[:-1][is_busy], times[1:][is_busy]))
-    starts, ends = map(np.concatenate, zip(*spells, strict=True))
-    times, busy = _levels(starts, ends, np.ones(len(starts)))
-    seconds_with = np.bincount(np.maximum(busy[:-1], 0).astype(int), np.diff(times))
-    for count in range(1, len(groups)):
-        expected_s = elapsed_s + float(seconds_with @ np.maximum(np.arange(len(seconds_with)) / count - 1, 0))
-        if expected_s <= _TOLERATED_SLOWDOWN * elapsed_s:
-            return count, expected_s
-    return len(groups), elapsed_s
-
-
-def _doubts(attempts: _Attempts, on_device: NDArray[np.bool_]) -> list[str]:
-    notes = []
-    if count := int(attempts.ran_out.sum()):
-        notes.append(
-            f"{counted(count, 'attempt')} ran out of memory and never finished. Their need is unknown; "
-            f"the sizes allow {ROOM_AFTER_LOWER_BOUND} times what they were seen to reach."
-        )
-    if count := int((attempts.is_unfinished & ~attempts.ran_out).sum()):
-        notes.append(f"{counted(count, 'attempt')} failed or did not finish, so the whole work may need more.")
-    if count := int((on_device & ~attempts.is_unfinished & np.isnan(attempts.held_bytes)).sum()):
-        notes.append(f"The peak memory of {counted(count, 'attempt')} is unknown and is left out.")
-    if count := int(attempts.having("wait_reason", "memory", "larger_task", "growth", "spill").sum()):
-        notes.append(f"{counted(count, 'attempt')} waited for memory. `gpuflow simulate` tries a larger device.")
-    return notes
+    def _most_at_once(self, rows: Positions, amounts: Floats) -> float:
+        return float(self._levels(rows, amounts)[1].max(initial=0))
 
 
 def _size_and_card(size_bytes: int | None, card_gb: int | None) -> str:

@@ -47,16 +47,19 @@ class Attempts:
     final_lease_bytes: Floats
     peak_bytes: Floats
     peak_is_lower_bound: Mask
+    #: From `extra`.
+    declared_bytes: Floats
 
     @classmethod
     def load(cls, store: StorePath, run_id: str, also: Sequence[str] = ()) -> "Attempts":
         """`also` names the columns of `table`. A second read of a live store would not have the same rows."""
 
         def reduce(rows: pa.Table) -> pa.Table:
-            has_several = pc.match_substring_regex(rows["extra"], '"devices":')
-            rows = rows.append_column(
-                "several_devices", pc.if_else(has_several, rows["extra"], None).dictionary_encode()
-            )
+            # One pass finds the few rows that the other two need to look at.
+            rare = _where_matching(rows["extra"], '"(devices|declared_bytes)":')
+            declared = pc.struct_field(pc.extract_regex(rare, r'"declared_bytes": ?(?P<size>[0-9]+)'), "size")
+            rows = rows.append_column("declared_bytes", declared.cast(pa.float64()))
+            rows = rows.append_column("several_devices", _where_matching(rare, '"devices":').dictionary_encode())
             return rows if "extra" in also else rows.drop_columns("extra")
 
         names = list(dict.fromkeys(["peak_is_lower_bound", "extra", *_LABELS, *_NUMBERS, *also]))
@@ -64,7 +67,8 @@ class Attempts:
         table = pa.table({name: columns[name] for name in ("several_devices", *also)})
         labels = {name: Labels.of(columns.pop(name)) for name in _LABELS}
         labels["function"] = Labels(labels["function"].codes, [name or UNNAMED for name in labels["function"].names])
-        values: dict[str, Any] = {**labels, **{name: floats(columns.pop(name)) for name in _NUMBERS}}
+        numbers = {name: floats(columns.pop(name)) for name in (*_NUMBERS, "declared_bytes")}
+        values: dict[str, Any] = {**labels, **numbers}
         return cls(table, np.arange(len(table)), peak_is_lower_bound=flags(columns["peak_is_lower_bound"]), **values)
 
     def __len__(self) -> int:
@@ -94,6 +98,17 @@ class Attempts:
         return self.status.is_in(*FAILED_STATUSES)
 
     @property
+    def has_recovered(self) -> Mask:
+        """Whether an attempt that did not finish has another, of the same `key` in `table`, that did."""
+        is_ok, has_recovered = self.status.is_in("ok"), np.zeros(len(self), bool)
+        keys = self.column("key")
+        unfinished = keys.filter(~is_ok)
+        # The unfinished are the few, so they make the first hash table.
+        recovered = keys.filter(is_ok & flags(pc.is_in(keys, unfinished.drop_null())))
+        has_recovered[~is_ok] = flags(pc.is_in(unfinished, recovered))
+        return has_recovered
+
+    @property
     def is_too_low(self) -> Mask:
         return self.peak_bytes > self.predicted_bytes
 
@@ -101,3 +116,7 @@ class Attempts:
     def waited_s(self) -> Floats:
         """Two clocks are compared, the scheduler's and a worker's, so a brief wait can come out below zero."""
         return np.maximum(self.started_at - self.ready_at, 0)
+
+
+def _where_matching(texts: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)

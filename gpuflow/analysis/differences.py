@@ -13,9 +13,10 @@ from gpuflow.analysis.files import File, files_in
 from gpuflow.analysis.functions import FunctionSummary, by_function
 from gpuflow.analysis.parameters import Values, parameters_of
 from gpuflow.analysis.recorded import RecordedRun
-from gpuflow.analysis.runs import RunIndex, RunInfo, command_line
+from gpuflow.analysis.runs import RunIndex, RunInfo
 from gpuflow.analysis.vocabulary import when
 from gpuflow.errors import InputError
+from gpuflow.records import command_line
 from gpuflow.store import resolve_run
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_size

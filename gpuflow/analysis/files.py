@@ -14,11 +14,9 @@ from gpuflow.analysis.columns import floats
 from gpuflow.analysis.selection import as_stored
 from gpuflow.analysis.vocabulary import listed
 from gpuflow.errors import InputError
+from gpuflow.records import TOUCHED_WITHIN_S
 from gpuflow.store import read
 from gpuflow.store.layout import StorePath
-
-#: Snakemake touches a job's outputs once it has ended, and a file server's clock may be ahead of a worker's.
-_TOUCHED_WITHIN_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,5 +85,5 @@ class Writes:
         write = next(earlier, None)
         if write is None or write.file == file:
             return write
-        is_touched = file.mtime is not None and abs(file.mtime.timestamp() - write.ended_s) <= _TOUCHED_WITHIN_S
+        is_touched = file.mtime is not None and abs(file.mtime.timestamp() - write.ended_s) <= TOUCHED_WITHIN_S
         return write if is_touched and write.file.size == file.size else None

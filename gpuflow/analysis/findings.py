@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow.compute as pc
 
-from gpuflow.analysis.allocation import recommend_allocation
+from gpuflow.analysis import allocation
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import Labels, flags, highest, ratio, total
+from gpuflow.analysis.columns import Labels, highest, ratio, total
 from gpuflow.analysis.recorded import RecordedRun
 from gpuflow.analysis.summary import Summary
 from gpuflow.analysis.vocabulary import (
@@ -22,12 +21,11 @@ from gpuflow.analysis.vocabulary import (
     state_words,
     wait_words,
 )
-from gpuflow.errors import InputError
 from gpuflow.records import json_object
 from gpuflow.units import format_energy, format_seconds, format_size
 
 #: What `findings` needs beside the usual columns of `attempts`.
-COLUMNS = ("key", "error")
+COLUMNS = (*allocation.COLUMNS, "error")
 _FAILURES = {"oom": "ran out of memory", "error": "failed"}
 _MOST_FAILURES = 4
 _LONGEST_QUOTE = 240
@@ -62,7 +60,7 @@ def findings(run: RecordedRun, summary: Summary) -> Findings:
 
 
 def _ending(run: RecordedRun) -> Iterator[Finding]:
-    if run.info.state not in ("ok", "running", "imported", "replaced", "scheduler_closed"):
+    if not run.info.is_whole and run.info.state != "running":
         yield Finding(f"The run did not finish: {state_words(run.info.state)}.", needs_attention=True)
 
 
@@ -74,8 +72,7 @@ def _failures(attempts: Attempts) -> Iterator[Finding]:
         finished = f"{statuses.get('ok', 0):,} of {counted(len(attempts), 'attempt')} finished.{cancelled}"
         yield Finding("No task failed.", finished) if len(attempts) else Finding("No attempt has been recorded.")
         return
-    finished_keys = attempts[attempts.status.is_in("ok")].column("key").drop_null().combine_chunks()
-    has_recovered = flags(pc.is_in(failed.column("key"), value_set=finished_keys))
+    has_recovered = attempts.has_recovered[attempts.has_failed]
     groups = [
         (str(function), status, rows[is_so])
         for function, rows in failed.function.groups()
@@ -182,12 +179,10 @@ def _waiting(summary: Summary) -> Iterator[Finding]:
 
 
 def _next_time(run: RecordedRun) -> Iterator[Finding]:
-    try:
-        lines = recommend_allocation(run.store, run.info.run_id).lines()
-    except InputError:
+    if not len(run.attempts):
         yield Finding("Unknown.", "There are no attempts to size an allocation by.")
         return
-    for label, text in lines:
+    for label, text in allocation.allocation_for(run).lines():
         if label == "Slurm":
             yield Finding("", quote=text)
         else:

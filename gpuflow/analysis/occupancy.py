@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuflow.analysis.columns import Floats, highest, mean, total, whole
+from gpuflow.analysis.columns import Floats, highest, ratio, total, whole
 from gpuflow.analysis.recorded import RecordedRun
 from gpuflow.records import Row
 
@@ -52,6 +52,7 @@ def _use(run: RecordedRun, device: Row, events: list[Row]) -> DeviceUse:
     spans_s = np.diff(samples["time"], append=samples["time"][-1:])
     leased_bytes = samples["leased_bytes"] if run.info.was_placed else np.full_like(spans_s, np.nan)
     held_bytes = np.maximum(samples["used_bytes"] - np.nan_to_num(samples["resident_bytes"]), 0)
+    utilisation = samples["utilisation"]
     return DeviceUse(
         device_id=device["device_id"],
         backend=device["backend"],
@@ -65,7 +66,7 @@ def _use(run: RecordedRun, device: Row, events: list[Row]) -> DeviceUse:
         max_used_bytes=whole(highest(samples["used_bytes"])),
         leased_byte_s=total(np.where(np.isnan(held_bytes), np.nan, leased_bytes) * spans_s),
         unused_byte_s=total(np.maximum(leased_bytes - held_bytes, 0) * spans_s),
-        mean_utilisation=mean(samples["utilisation"]),
+        mean_utilisation=ratio(total(utilisation * spans_s), total(spans_s[~np.isnan(utilisation)])),
         energy_j=total(samples["energy_j"]),
         idle_energy_j=total(samples["idle_energy_j"]),
     )

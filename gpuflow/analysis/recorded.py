@@ -72,13 +72,19 @@ class RecordedRun:
         return {name: values[rows_of.get(device_id, np.arange(0))] for name, values in columns.items()}
 
     @cached_property
+    def device_sets(self) -> list[tuple[list[str], Positions]]:
+        """Each set of devices that was leased together, with the attempts that had it."""
+        groups = Labels.of(self.attempts.table["several_devices"]).groups()
+        found = ((json_object(extra).get("devices"), positions) for extra, positions in groups)
+        return [(list(map(str, ids)), positions) for ids, positions in found if isinstance(ids, list)]
+
+    @cached_property
     def _attempts_by_device(self) -> dict[str, Positions]:
         by_device = {device_id: rows for device_id, rows in self.attempts.device_id.groups() if device_id}
         further: dict[str, list[int]] = {}
-        for extra, positions in Labels.of(self.attempts.table["several_devices"]).groups():
-            if isinstance(device_ids := json_object(extra).get("devices"), list):
-                for device_id in device_ids[1:]:
-                    further.setdefault(str(device_id), []).extend(positions.tolist())
+        for device_ids, positions in self.device_sets:
+            for device_id in device_ids[1:]:
+                further.setdefault(device_id, []).extend(positions.tolist())
         for device_id, more in further.items():
             by_device[device_id] = np.append(by_device.get(device_id, np.arange(0)), more)
         return by_device

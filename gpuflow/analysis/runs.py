@@ -1,6 +1,5 @@
 """What each run was, and how it ended."""
 
-import shlex
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -10,7 +9,8 @@ import pyarrow as pa
 
 from gpuflow.analysis.columns import Floats, Labels, floats, highest, lowest, moment
 from gpuflow.analysis.vocabulary import FAILED_STATUSES, state_words
-from gpuflow.records import RUNS, Row, json_object
+from gpuflow.records import ORDERLY_OUTCOMES, RUNS, Row, json_object
+from gpuflow.records import command_line as command_line
 from gpuflow.store import live_runs, read
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_seconds
@@ -47,6 +47,11 @@ class RunInfo:
     def was_placed(self) -> bool:
         """Otherwise it has no leases, predictions or reasons for waiting."""
         return not self.is_imported and self.settings.get("mode") != "record"
+
+    @property
+    def is_whole(self) -> bool:
+        """Nothing says that it stopped early, or has more to do."""
+        return self.is_imported or self.state in ORDERLY_OUTCOMES
 
     @property
     def title(self) -> str:
@@ -152,7 +157,3 @@ class RunIndex:
 
 def events_named(events: pa.Table, *names: str) -> list[Row]:
     return list(events.take(np.flatnonzero(Labels.of(events["event"]).is_in(*names))).to_pylist())
-
-
-def command_line(arguments: list[str] | None) -> str | None:
-    return shlex.join(argument or "" for argument in arguments) if arguments else None

@@ -76,7 +76,7 @@ def _methods(run: RecordedRun, devices: list[DeviceUse]) -> dict[str, str]:
         methods["Idle time"] = "When a device had a worker and no task, from the start and end of each attempt."
     if any(device.max_used_bytes is not None for device in devices):
         methods["Use of devices"] = "Sampled, so a brief peak may fall between two samples."
-    if any(attempts.energy_method.counts()):
+    if any(attempts.energy_method.counts()) or total(attempts.energy_j) is not None:
         energies = vocabulary.method_counts(attempts.energy_method.counts(), vocabulary.energy_method_words)
         methods["Energy"] = f"{vocabulary.capitalised(energies)}."
     return methods

@@ -1,4 +1,4 @@
-"""When a run's attempts ran, in forms that a chart can draw."""
+"""When a run's attempts ran, in forms that can be summed or drawn."""
 
 import heapq
 
@@ -19,6 +19,13 @@ def lanes(starts_s: Floats, ends_s: Floats) -> NDArray[np.int64]:
         assigned[index] = lane = heapq.heappop(free) if free else len(busy)
         heapq.heappush(busy, (ends_s[index], lane))
     return assigned
+
+
+def levels(starts_s: Floats, ends_s: Floats, amounts: Floats) -> tuple[Floats, Floats]:
+    """The times at which the sum of the running amounts changes, and the sum from each. An end precedes a start."""
+    times_s, changes = np.concatenate([ends_s, starts_s]), np.concatenate([-amounts, amounts])
+    order = np.argsort(times_s, kind="stable")
+    return times_s[order], np.cumsum(changes[order])
 
 
 def mean_running(starts_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from gpuflow.records import ATTEMPTS, Row, json_object
+from gpuflow.records import ATTEMPTS, Row, json_object, known_members
 from gpuflow.store.layout import Layout, StorePath
 from gpuflow.store.reading import Snapshot, consult
 
@@ -66,7 +66,7 @@ class History:
         spans = [*self._qualified.get((backend, kind), ()), self._spans.get((backend, kind), (0, 0))]
         rows: list[Row] = [row for span in spans for row in self._rows.slice(*span).to_pylist()]
         for row in rows:
-            row["features"] = {name: value for name, value in json_object(row["features"]).items() if value is not None}
+            row["features"] = known_members(row["features"])
             row["extra"] = json_object(row["extra"])
             if row["usage"] is not None:
                 row["usage"] = [(point["t_s"], point["bytes"]) for point in row["usage"]]

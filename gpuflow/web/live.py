@@ -1,11 +1,11 @@
 """The page that follows a run, and the state that it polls for."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpuflow.analysis.columns import known
 from gpuflow.analysis.memory_trace import SAMPLED_COLUMNS, MemoryTrace
 from gpuflow.records import Row
 from gpuflow.web import charts
@@ -32,7 +32,7 @@ def state(snapshot: Mapping[str, Any], samples: Sequence[Row], now_s: float) -> 
     for device in snapshot["devices"][:_MOST_CHARTS]:
         trace = _trace(device, samples, now_s, snapshot["elapsed_s"])
         columns = charts.memory_columns(trace, device["capacity_bytes"])
-        series.append({name: [None if math.isnan(x) else x for x in xs.tolist()] for name, xs in columns.items()})
+        series.append({name: list(map(known, values.tolist())) for name, values in columns.items()})
     return {
         "layout": _layout(snapshot),
         "overview": render("overview.html", snapshot=snapshot),

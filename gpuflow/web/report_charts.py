@@ -10,7 +10,7 @@ from bokeh.plotting import figure
 
 from gpuflow.analysis import timeline
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import Floats, highest, lowest
+from gpuflow.analysis.columns import highest, known, lowest
 from gpuflow.analysis.recorded import RecordedRun
 from gpuflow.analysis.vocabulary import memory_words, peak_words, shortened
 from gpuflow.units import UNKNOWN, format_seconds, format_size
@@ -70,8 +70,8 @@ def task_bars(run: RecordedRun, timed: Attempts, palette: Palette, unit: Unit) -
         "lane": lanes.astype(np.float32),
         "colour": palette.for_each(timed),
         **_descriptions(timed),
-        "took": [format_seconds(seconds) for seconds in _optional(timed.duration_s)],
-        "waited": [format_seconds(seconds) for seconds in _optional(timed.waited_s)],
+        "took": [format_seconds(known(seconds)) for seconds in timed.duration_s.tolist()],
+        "waited": [format_seconds(known(seconds)) for seconds in timed.waited_s.tolist()],
         "status": [timed.status.at(row) or UNKNOWN for row in range(len(timed))],
     }
     source = ColumnDataSource(data, name="tasks")
@@ -157,16 +157,12 @@ def power(run: RecordedRun, device_id: str, unit: Unit) -> figure:
 
 
 def _descriptions(attempts: Attempts) -> dict[str, list[str]]:
-    peaks = zip(_optional(attempts.peak_bytes), attempts.peak_is_lower_bound.tolist(), strict=True)
+    peaks = zip(map(known, attempts.peak_bytes.tolist()), attempts.peak_is_lower_bound.tolist(), strict=True)
     return {
         "task": [shortened(key or UNKNOWN, _LONGEST_TEXT) for key in attempts.column("key").to_pylist()],
         "function": [shortened(str(attempts.function.at(row)), _LONGEST_TEXT) for row in range(len(attempts))],
         "peak": [peak_words(*peak) for peak in peaks],
     }
-
-
-def _optional(values: Floats) -> list[float | None]:
-    return [None if value != value else value for value in values.tolist()]
 
 
 def _hover(chart: figure, marks: Any, *columns: str) -> None:

@@ -10,12 +10,16 @@ HEADROOM = 512 * 2**20
 
 def attempt(key, start_s, end_s, peak_bytes, device="g0", **columns):
     times = {"started_at": 1e9 + start_s, "ended_at": 1e9 + end_s, "duration_s": end_s - start_s}
-    who = {"key": key, "kind": key[0], "backend": "cuda", "device_id": device}
+    who = {"key": key, "function": key[0], "backend": "cuda", "device_id": device}
     return {**who, **times, "status": "ok", "peak_bytes": peak_bytes, **columns}
 
 
+def ending(at_s, outcome="ok"):
+    return {"event": "run_ended", "time": 1e9 + at_s, "extra": {"outcome": outcome}}
+
+
 def recommend(store, attempts, **tables):
-    tables = {"runs": [{"started_at": 1e9}], "attempts": attempts, **tables}
+    tables = {"runs": [{"started_at": 1e9}], "attempts": attempts, "events": [ending(1)], **tables}
     write_sealed(store, "r", {name: [{"run_id": "r", **row} for row in rows] for name, rows in tables.items()})
     return recommend_allocation(store)
 
@@ -41,7 +45,7 @@ def test_the_largest_task_sets_the_least_card_and_the_fullest_moment_the_better_
 
 
 def test_the_walltime_covers_the_script_after_its_last_task(tmp_path):
-    advice = recommend(tmp_path, [attempt("a", 100, 200, GB)], events=[{"event": "run_ended", "time": 1e9 + 1200}])
+    advice = recommend(tmp_path, [attempt("a", 100, 200, GB)], events=[ending(1200)])
     assert (advice.elapsed_s, advice.walltime_s) == (1200, 32 * 60)
 
 
@@ -60,6 +64,26 @@ def test_devices_that_took_turns_are_given_up(tmp_path):
     advice = recommend(tmp_path, [attempt(f"a{i}", i, i + 1, GB, f"g{i}") for i in range(4)], devices=gpus(4, 2))
     assert (advice.nodes, advice.devices_per_node) == (1, 1)
     assert "used 4 devices" in advice.notes[0]
+
+
+def test_a_program_on_several_devices_gets_them_all_on_one_node_however_brief_it_is(tmp_path):
+    program = attempt("b", 1000, 1001, GB, extra={"devices": ["g0", "g1", "g2"]})
+    advice = recommend(tmp_path, [attempt("a", 0, 1000, GB, "g5"), program], devices=gpus(8, 4))
+    assert (advice.nodes, advice.devices_per_node) == (1, 3)
+
+
+@pytest.mark.parametrize("was_refused", [False, True])
+def test_a_device_holds_what_a_task_declares(tmp_path, was_refused):
+    declared = {"extra": {"declared_bytes": 30 * GB}}
+    large = {"function": "b", "status": "oom"} if was_refused else attempt("b", 1, 2, GB)
+    advice = recommend(tmp_path, [attempt("a", 0, 1, 2 * GB), large | declared])
+    assert (advice.largest_kind, advice.least_card_gb) == ("b", 40)
+
+
+@pytest.mark.parametrize(("events", "state"), [([], "cut short"), ([ending(9, "interrupted")], "interrupted")])
+def test_the_time_of_a_run_that_stopped_early_is_not_passed_off_as_that_of_its_work(tmp_path, events, state):
+    (note,) = recommend(tmp_path, [attempt("a", 0, 1, GB)], events=events).notes
+    assert state in note and "may take longer" in note
 
 
 @pytest.mark.parametrize(("retry", "card_gb"), [([], 24), ([attempt("a", 1, 2, 11 * GB)], 16)])

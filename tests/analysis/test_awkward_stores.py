@@ -82,6 +82,11 @@ def test_an_import_that_has_no_times_or_devices(tmp_path):
     assert "No attempt has a recorded start and end" in said["page"]
 
 
+def test_figures_whose_method_was_not_recorded(tmp_path):
+    write_run(store := tmp_path / "store", "r", [attempt("a", energy_j=5.0, peak_method=None)])
+    assert "Attempts account for <b>5 J" in ask_everything(store, tmp_path, "r")["page"]
+
+
 def test_users_text_is_never_markup_or_a_control_code(tmp_path):
     write_eventful_run(store := tmp_path / "store", text=f"{MARKUP}[/x]\x1b[2J")
     said = ask_everything(store, tmp_path, "eventful")

@@ -81,3 +81,10 @@ def test_the_first_sample_after_an_idle_gap_does_not_stand_for_the_gap(tmp_path)
     ]
     write_run(tmp_path, "r", [attempt("a")], samples=samples)
     assert answer(tmp_path, "show")["devices"][0]["unused_byte_s"] == MB
+
+
+def test_utilisation_is_a_mean_over_time_and_not_over_samples(tmp_path):
+    shares = {0: 0.0, 8: 1.0, 9: 1.0, 10: 1.0}
+    samples = [{"device_id": "d0", "time": time, "utilisation": share} for time, share in shares.items()]
+    write_run(tmp_path, "r", [attempt("a")], samples=samples)
+    assert answer(tmp_path, "show")["devices"][0]["mean_utilisation"] == pytest.approx(0.2)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuflow.analysis.vocabulary import UNNAMED
 from gpuflow.records import Row, json_object
 from gpuflow.store import read
 from gpuflow.store.layout import StorePath
@@ -62,7 +63,7 @@ def _kernels(table: pa.Table, attempts: pa.Table, devices: dict[str, Row]) -> li
         key = (row["name"], str(row["grid"]), str(row["block"]), row["device"])
         if key not in merged:
             counters = json_object(row["counters"]).items()
-            merged[key] = row | dict.fromkeys(_SUMMED) | {"name": row["name"] or "(unnamed)", "by_kind": {}}
+            merged[key] = row | dict.fromkeys(_SUMMED) | {"name": row["name"] or UNNAMED, "by_kind": {}}
             merged[key]["counters"] = {name: value for name, value in counters if isinstance(value, int | float)}
         _add(merged[key], row)
         if row["kind"]:

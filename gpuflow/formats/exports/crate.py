@@ -5,7 +5,6 @@ The files that tasks read and wrote are described, not copied: a store does not 
 
 import json
 import os
-import shlex
 import shutil
 import tempfile
 import zipfile
@@ -23,9 +22,9 @@ from rocrate.rocrate import ROCrate
 
 from gpuflow.errors import InputError
 from gpuflow.formats.exports.destination import as_write_error, replacing, staged
-from gpuflow.formats.exports.source import FIGURES, ExportedRun, files_of, members, name_for
+from gpuflow.formats.exports.source import FIGURES, ExportedRun, files_of, name_for
 from gpuflow.formats.exports.spreadsheet import write_csv
-from gpuflow.records import SCHEMAS, Row
+from gpuflow.records import ORDERLY_OUTCOMES, SCHEMAS, Row, command_line, known_members
 
 #: Tools load a crate's metadata whole. attempts.csv has every attempt.
 MAX_ACTIONS = 5000
@@ -100,40 +99,40 @@ class _Builder:
         script = self._add(
             "#script",
             "SoftwareApplication",
-            name=members(row["extra"]).get("script") or row["name"] or "unknown",
+            name=known_members(row["extra"]).get("script") or row["name"] or "unknown",
             version=row["git_commit"] or row["script_hash"],
             sha256=row["script_hash"],
             softwareRequirements=[
                 self._add(f"#software-{name_for(name)}", "SoftwareApplication", name=name, version=str(version))
-                for name, version in members(row["versions"]).items()
+                for name, version in known_members(row["versions"]).items()
             ],
         )
         return self._add(
             f"#run-{name_for(self._run.run_id)}",
             "CreateAction",
             name=f"Run {self._run.run_id}",
-            description=row["command"] and shlex.join(filter(None, row["command"])),
+            description=command_line(row["command"]),
             instrument=script,
             startTime=_time(row["started_at"]),
             endTime=_time(ended_at),
-            actionStatus=outcome and {"@id": _COMPLETED if outcome == "ok" else _FAILED},
-            error=None if outcome == "ok" else outcome,
-            object=self._values(members(row["settings"]).items()),
-            environment=self._values(members(row["environment"]).items()),
+            actionStatus=outcome and {"@id": _COMPLETED if outcome in ORDERLY_OUTCOMES else _FAILED},
+            error=None if outcome in ORDERLY_OUTCOMES else outcome,
+            object=self._values(known_members(row["settings"]).items()),
+            environment=self._values(known_members(row["environment"]).items()),
             result=list(self._crate.data_entities),
         )
 
     def _attempt_action(self, attempt: Row, results: dict[str, ContextEntity]) -> ContextEntity:
-        is_ok, command = attempt["status"] == "ok", members(attempt["extra"]).get("command")
+        is_ok, command = attempt["status"] == "ok", known_members(attempt["extra"]).get("command")
         tool = f"#code-{name_for(attempt['function'], attempt['code_hash'])}"
         dependencies = [results[each] for each in attempt["dependencies"] or () if each in results]
-        parameters = self._values(members(attempt["features"]).items())
+        parameters = self._values(known_members(attempt["features"]).items())
         return self._add(
             f"#attempt-{name_for(attempt['attempt_id'])}",
             "CreateAction",
             identifier=attempt["attempt_id"],
             name=attempt["key"] or attempt["attempt_id"],
-            description=shlex.join(map(str, command)) if isinstance(command, list) else attempt["function"],
+            description=command_line(command) or attempt["function"],
             instrument=self._add(tool, "SoftwareApplication", name=attempt["function"], version=attempt["code_hash"]),
             startTime=_time(attempt["started_at"]),
             endTime=_time(attempt["ended_at"]),

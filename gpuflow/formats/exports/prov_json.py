@@ -5,7 +5,6 @@ kilobytes for each record, so the attempts go through it in batches, whose JSON 
 """
 
 import json
-import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,8 +14,8 @@ from urllib.parse import quote
 
 from prov.model import PROV, ProvDocument
 
-from gpuflow.formats.exports.source import FIGURES, ExportedRun, files_of, in_batches, members, name_for
-from gpuflow.records import Row
+from gpuflow.formats.exports.source import FIGURES, ExportedRun, files_of, in_batches, name_for
+from gpuflow.records import Row, command_line, known_members
 
 TERMS = "urn:gpuflow:terms:"
 _RUN = "run:run"
@@ -76,9 +75,9 @@ class _Builder:
     def _add_run(self) -> None:
         document, row = self._document, self._run.row
         ended_at, outcome = self._run.end
-        extra, command = members(row["extra"]), row["command"] and shlex.join(filter(None, row["command"]))
+        extra = known_members(row["extra"])
         facts = {name: row[name] for name in ("source", "versions", "settings", "environment")}
-        facts.update(run_id=self._run.run_id, command=command or None, outcome=outcome)
+        facts.update(run_id=self._run.run_id, command=command_line(row["command"]), outcome=outcome)
         document.activity(_RUN, row["started_at"], ended_at, self._attributes("Run", row["name"], facts))
         if row["script_hash"] or row["git_commit"]:
             facts = {"sha256": row["script_hash"], "git_commit": row["git_commit"], "git_dirty": extra.get("git_dirty")}
@@ -90,8 +89,7 @@ class _Builder:
     def _add_attempt(self, attempt: Row) -> None:
         document, activity = self._document, _identifier("attempt", attempt["attempt_id"])
         facts = {name: attempt[name] for name in ("attempt_id", "key", "function", "features", "error", *FIGURES)}
-        if isinstance(command := members(attempt["extra"]).get("command"), list):
-            facts["command"] = shlex.join(map(str, command))
+        facts["command"] = command_line(known_members(attempt["extra"]).get("command"))
         attributes = self._attributes("Attempt", attempt["key"], facts)
         document.activity(activity, attempt["started_at"], attempt["ended_at"], attributes)
         document.wasStartedBy(activity, starter=_RUN)

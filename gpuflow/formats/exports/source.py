@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuflow.records import ATTEMPTS, RUNS, Row, json_object
+from gpuflow.records import ATTEMPTS, RUNS, TOUCHED_WITHIN_S, Row, json_object
 
 #: An attempt's own figures. Those that are unknown are left out of an export, never written as zero.
 FIGURES = (
@@ -38,7 +37,7 @@ class ExportedRun:
         """Its time and the run's outcome."""
         events = self.read("events", ["time", "event", "extra"])
         for event in events.filter(pc.equal(events["event"], "run_ended")).to_pylist():
-            return event["time"], members(event["extra"]).get("outcome")
+            return event["time"], json_object(event["extra"]).get("outcome")
         return None, None
 
     @cached_property
@@ -49,28 +48,28 @@ class ExportedRun:
         """A file that the run wrote is given as it was written, though Snakemake has touched it since."""
         inputs = []
         for file in files_of(attempt, "input_files"):
-            versions = self._written.get((file["path"], file["size"]), []) if file["mtime"] else []
-            earlier = (version for version in versions if version["mtime"] <= file["mtime"])
-            inputs.append(max(earlier, key=lambda version: version["mtime"], default=file))
+            writes = self._writes.get((file["path"], file["size"]), []) if file["mtime"] else []
+            earlier = [(ended_at, written) for ended_at, written in writes if written["mtime"] <= file["mtime"]]
+            ended_at, written = max(earlier, key=lambda write: write[1]["mtime"], default=(None, file))
+            is_touched = ended_at is not None and (file["mtime"] - ended_at).total_seconds() <= TOUCHED_WITHIN_S
+            inputs.append(written if is_touched else file)
         return inputs
 
     @cached_property
-    def _written(self) -> dict[tuple[str, int | None], list[Row]]:
-        written: dict[tuple[str, int | None], list[Row]] = {}
-        for file in pc.list_flatten(self.attempts["output_files"]).to_pylist():
-            if file and file["mtime"]:
-                written.setdefault((file["path"], file["size"]), []).append(file)
-        return written
+    def _writes(self) -> dict[tuple[str, int | None], list[tuple[datetime | None, Row]]]:
+        """By path and size: when each attempt that wrote such a file ended, and the file."""
+        writers = self.attempts.select(["ended_at", "output_files"])
+        writes: dict[tuple[str, int | None], list[tuple[datetime | None, Row]]] = {}
+        for attempt in writers.filter(pc.greater(pc.list_value_length(writers["output_files"]), 0)).to_pylist():
+            for file in files_of(attempt, "output_files"):
+                if file["mtime"]:
+                    writes.setdefault((file["path"], file["size"]), []).append((attempt["ended_at"], file))
+        return writes
 
 
 def in_batches(table: pa.Table) -> Iterator[list[Row]]:
     for start in range(0, len(table), BATCH_ROWS):
         yield table.slice(start, BATCH_ROWS).to_pylist()
-
-
-def members(text: str | None) -> dict[str, Any]:
-    """Of a JSON column, without those that are null."""
-    return {name: value for name, value in json_object(text).items() if value is not None}
 
 
 def files_of(attempt: Row, column: str) -> list[Row]:

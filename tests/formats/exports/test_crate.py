@@ -3,10 +3,11 @@ import os
 import subprocess
 import sys
 
+import pytest
 from rocrate.rocrate import ROCrate
 
 from gpuflow.formats.exports import crate as crate_module
-from tests.analysis.stores import refusal, words, write_eventful_run
+from tests.analysis.stores import attempt, file, refusal, words, write_eventful_run, write_run
 from tests.web.snapshots import MARKUP
 
 TEXT = MARKUP + " ../é#?%"
@@ -40,6 +41,24 @@ def test_rocrate_reads_a_zip_back(tmp_path):
     figures = {each["name"]: each["value"] for each in found["e"]["additionalProperty"]}
     assert (figures["peak_bytes"], figures["peak_method"]) == ("120000000", "cupy_allocator")
     assert "energy_j" not in figures
+
+
+@pytest.mark.parametrize(("outcome", "status"), [("scheduler_closed", "Completed"), ("interrupted", "Failed")])
+def test_the_run_s_action_has_its_whole_command_and_how_it_ended(tmp_path, outcome, status):
+    end = {"time": 1, "event": "run_ended", "extra": {"outcome": outcome}}
+    write_run(tmp_path, "r", [attempt("a")], end=None, events=[end], run={"command": ["job", "--tag", "", "a b"]})
+    words(tmp_path, "export", "-o", tmp_path / "run.zip")
+    action = actions(tmp_path / "run.zip")[None]
+    assert status in action["actionStatus"] and action["description"] == "job --tag '' 'a b'"
+
+
+@pytest.mark.parametrize(("mtime", "is_the_same"), [(1, True), (3, True), (500, False)])
+def test_a_file_is_what_an_attempt_wrote_if_it_was_only_touched_as_that_ended(tmp_path, mtime, is_the_same):
+    writer = attempt("a", output_files=[file("/f", mtime=1)])
+    write_run(tmp_path, "r", [writer, attempt("b", start=600, end=601, input_files=[file("/f", mtime=mtime)])])
+    words(tmp_path, "export", "-o", tmp_path / "run.zip")
+    found = actions(tmp_path / "run.zip")
+    assert (found["b"]["object"][0] in found["a"]["result"]) == is_the_same
 
 
 def test_a_large_run_describes_files_and_failures_and_says_so(tmp_path, monkeypatch):
