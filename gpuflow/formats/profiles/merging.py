@@ -1,8 +1,8 @@
 """Readings in; a row of `kernels` out for each kernel name, launch shape and model of device."""
 
 import math
+import re
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuflow.errors import InputError
@@ -12,6 +12,8 @@ from gpuflow.formats.profiles.readings import Reading, Scope
 from gpuflow.records import Row
 
 _LARGEST_COUNT = 2**53
+#: A spreadsheet saves 8.0 as 8, 8,0 or 8.00.
+_CAPABILITY = re.compile(r"(\d+)(?:[.,](\d)0*)?")
 
 
 @dataclass
@@ -44,12 +46,11 @@ def _measure(reading: Reading, mark: str) -> _Measured:
     if "total_s" in values:
         values["duration_s"] = values.pop("total_s") / launches
     major, minor = values.pop("capability_major", None), values.pop("capability_minor", None)
-    capability = reading.compute_capability.replace(",", ".")
     if major is not None and minor is not None:
         capability = f"{major:.0f}.{minor:.0f}"
     else:
-        with suppress(ValueError):  # a spreadsheet saves 8.0 as 8
-            capability = f"{float(capability):.1f}"
+        printed = _CAPABILITY.fullmatch(reading.compute_capability)
+        capability = f"{printed[1]}.{printed[2] or 0}" if printed else ""
     grid, block = (_pop_shape(name, values, reading) for name in ("grid", "block"))
     return _Measured(reading, launches, grid, block, capability, values)
 

@@ -4,20 +4,14 @@ import re
 from collections.abc import Iterable
 
 from gpuflow.errors import InputError
+from gpuflow.formats import numerals
 from gpuflow.formats.profiles.readings import Cell
 
 _LARGEST = 1e30
 _UNKNOWN = re.compile(r"(\(!\) *)?([-+]?(nan|inf)|n/?a|#n/a|null|no data|error|-|<\w+>)\W*", re.IGNORECASE)
 #: nvprof's utilisations, in tenths.
 _LEVEL = re.compile(r"(?:Idle|Low|Mid|High|Max) \((\d\d?)\)")
-#: Separators of thousands that are never a decimal mark. ncu can print the first byte only of a wide one.
-_GAP = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\ufffd](?=\d{3})")
 _QUANTITY = re.compile(r"\+?(?P<digits>[.,]?\d[\d.,]*)(?P<exponent>[eE][-+]?\d+)? ?(?P<unit>[%A-Za-zµμ/]*)")
-_EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_NUMBER_WITH = {
-    ".": re.compile(r"(\d*|\d{1,3}(,\d{2,3})*,\d{3})(\.\d*)?"),
-    ",": re.compile(r"(\d*|\d{1,3}(\.\d{3})+)(,\d*)?"),
-}
 
 _TIME = re.compile(r"(?P<prefix>[nuµμm]?)(s|sec|second)")
 _FRACTIONS = {"": 1.0, "m": 1e-3, "u": 1e-6, "µ": 1e-6, "μ": 1e-6, "n": 1e-9}
@@ -52,11 +46,11 @@ def decimal_mark(cells: Iterable[Cell], tool: str) -> str:
     for cell in cells:
         quantity = _quantity(cell)
         digits = quantity["digits"] if quantity else ""
-        if _EITHER_WAY.fullmatch(digits):
+        if numerals.is_ambiguous(digits):
             # ncu never prints three decimals, and nvprof never groups thousands.
             doubtful = "," if ("." in digits) == (tool == "ncu") else "."
             continue
-        marks = [mark for mark, number in _NUMBER_WITH.items() if number.fullmatch(digits)]
+        marks = numerals.possible_marks(digits)
         if len(marks) == 1:
             witnesses.setdefault(marks[0], cell)
     if len(witnesses) > 1:
@@ -73,14 +67,14 @@ def value_of(cell: Cell, mark: str, *, needs_unit: bool = False) -> float | None
         return int(level[1]) / 10
     where = f"line {cell.line} of the profile"
     quantity = _quantity(cell)
-    if not quantity or not _NUMBER_WITH[mark].fullmatch(quantity["digits"]):
+    if not quantity or mark not in numerals.possible_marks(quantity["digits"]):
         raise InputError(f"{where} has {cell.text[:40]!r} where a number of 0 or more belongs")
     unit = quantity["unit"] or cell.unit
     if needs_unit and not unit:
         raise InputError(f"{where} has a time with no unit; keep the row of units below the header")
     if (scale := unit_scale(unit)) is None:
         raise InputError(f"{where} has the unknown unit {unit[:40]!r}")
-    digits = quantity["digits"].replace("," if mark == "." else ".", "").replace(mark, ".")
+    digits = numerals.as_python(quantity["digits"], mark)
     if (value := float(digits + (quantity["exponent"] or "")) * scale) > _LARGEST:
         raise InputError(f"{where} has {cell.text[:40]!r}, which is too large to be a measurement")
     return value
@@ -88,4 +82,4 @@ def value_of(cell: Cell, mark: str, *, needs_unit: bool = False) -> float | None
 
 def _quantity(cell: Cell) -> re.Match[str] | None:
     # With --print-metric-instances, the parts follow the whole in brackets.
-    return _QUANTITY.fullmatch(_GAP.sub("", cell.text.partition(" (")[0]))
+    return _QUANTITY.fullmatch(numerals.without_gaps(cell.text.partition(" (")[0]))

@@ -7,6 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+from gpuflow.formats import numerals
 from gpuflow.formats.traces.tables import Table
 
 _PREFIXES = ("k", "m", "g", "t", "p")
@@ -27,14 +28,8 @@ SECONDS = {
 }
 
 _LARGEST = 2.0**62
-_GAP = re.compile(r"(?<=\d)[ '_\u2019\u00a0\u2009\u202f](?=\d{3}(?!\d))")
 _TERM = re.compile(r"(?P<sign>[-+]?)(?P<digits>[.,]?\d[\d.,]{0,40})(?P<power>e[-+]?\d{1,3})?\s*(?P<unit>[a-zµ%]*)\s*")
 _CLOCK = re.compile(r"(?:(\d{1,5})(?: days?,? |-))?(\d{1,6}):(\d\d):(\d\d(?:[.,]\d+)?)")
-_EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_WRITTEN_WITH = {
-    ".": re.compile(r"(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?"),
-    ",": re.compile(r"(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?"),
-}
 
 
 class Numbers:
@@ -66,7 +61,7 @@ class Numbers:
             if isinstance(cell, Decimal):
                 cells[row] = float(cell)
             elif isinstance(cell, str) and len(terms := _terms(cell)) == 1 and not terms[0]["unit"]:
-                if any(form.fullmatch(terms[0]["digits"]) for form in _WRITTEN_WITH.values()):
+                if numerals.possible_marks(terms[0]["digits"]):
                     cells[row] = self._number(terms[0], row, name, is_whole=False)
             elif isinstance(cell, str) and cell.lower() in ("true", "false"):
                 cells[row] = cell.lower() == "true"
@@ -120,12 +115,11 @@ class Numbers:
 
     def _number(self, term: re.Match[str], row: int, name: str | None, *, is_whole: bool) -> float:
         digits = term["digits"]
-        marks = _possible_marks(digits)
+        marks = numerals.possible_marks(digits)
         if not marks:
             raise self._table.fault(row, name, "which is not a number")
-        mark = self._settle(digits, row, name, is_whole) if _EITHER_WAY.fullmatch(digits) else marks[0]
-        plain = digits.replace("," if mark == "." else ".", "").replace(mark, ".")
-        return float(term["sign"] + plain + (term["power"] or ""))
+        mark = self._settle(digits, row, name, is_whole) if numerals.is_ambiguous(digits) else marks[0]
+        return float(term["sign"] + numerals.as_python(digits, mark) + (term["power"] or ""))
 
     def _settle(self, digits: str, row: int, name: str | None, is_whole: bool) -> str:
         """The decimal mark of a number that could have either."""
@@ -152,7 +146,7 @@ class Numbers:
 
 def _terms(text: str) -> list[re.Match[str]]:
     """The numbers, each with its unit, of which a text consists. Empty if it holds anything else."""
-    text = _GAP.sub("", text.lower().replace("\u2212", "-")) if len(text) < 100 else ""
+    text = numerals.without_gaps(text.lower().replace("\u2212", "-")) if len(text) < 100 else ""
     terms: list[re.Match[str]] = []
     position = 0
     while position < len(text):
@@ -163,14 +157,10 @@ def _terms(text: str) -> list[re.Match[str]]:
     return terms
 
 
-def _possible_marks(digits: str) -> list[str]:
-    return [mark for mark, form in _WRITTEN_WITH.items() if form.fullmatch(digits)]
-
-
 def _witnesses(cells: Iterable[Any]) -> Iterator[str]:
     """The decimal mark of each number that can have only one."""
     for cell in cells:
         if isinstance(cell, str) and ("." in cell or "," in cell):
             for term in _terms(cell.strip()):
-                if len(marks := _possible_marks(term["digits"])) == 1:
+                if len(marks := numerals.possible_marks(term["digits"])) == 1:
                     yield marks[0]

@@ -10,8 +10,9 @@ from gpuflow.formats.traces.quantities import Numbers
 from gpuflow.formats.traces.tables import Table
 
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?\d\d")
-#: A count since the epoch is in the unit that puts it between 1973 and 5138.
-_EARLIEST_S, _LATEST_S = 1e8, 1e11
+#: A count since the epoch is in the unit that puts it between 2001 and 2096. A wider range would take in
+#: dates that are written without separators, such as 20240620234838.
+_EARLIEST_S, _LATEST_S = 1e9, 4e9
 _ADVICE = "write times as 2024-06-20 23:48:38"
 
 

@@ -86,6 +86,18 @@ def test_three_digits_after_a_mark_are_thousands_for_ncu(printed):
     assert row["grid"] == [2048]
 
 
+@pytest.mark.parametrize("printed", ["0,500", "0.500"])
+def test_three_digits_after_a_zero_are_never_thousands(printed):
+    (row,) = read_profile(f"k(), Context 1, Stream 7\n  Duration   ms   {printed}\n")
+    assert row["duration_s"] == 0.0005
+
+
+@pytest.mark.parametrize(("printed", "capability"), [("8", "8.0"), ("8,6", "8.6"), ("n/a", None), ("nan", None)])
+def test_a_compute_capability_is_a_version_or_unknown(printed, capability):
+    (row,) = read_profile(NCU["details.csv"].replace('"8.0"', f'"{printed}"'))
+    assert row["extra"].get("compute_capability") == capability
+
+
 def test_each_launch_shape_has_its_own_row():
     rows = read_profile(NCU["details.txt"].replace("(64, 32, 1)", "(8, 1, 1)", 1))
     assert [(math.prod(row["grid"]), row["duration_s"]) for row in rows] == [(8, 0.0012), (2048, 0.0013)]

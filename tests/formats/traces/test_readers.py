@@ -126,6 +126,8 @@ def test_times(cell):
         ("kind,peak_bytes,status\na,1,fine", "none of ok, restarted"),
         ("kind,peak_bytes,ended_at\na,1,03/04/2024", "day and month could be either way round"),
         ("kind,peak_bytes,ended_at\na,1,48:38.2", "not a date and time"),
+        ("kind,peak_bytes,ended_at\na,1,20240620234838", "not a date and time"),
+        ("kind,peak_bytes,ended_at\na,1,202406202348", "not a date and time"),
         ("kind,peak_bytes,features\na,1,[1]", "not a JSON object"),
         ("process,peak_rss,peak_bytes\na,1,2", "a Nextflow trace and of a plain table"),
         (samples.NEXTFLOW_RAW[:-20], "line 5 .* cut short"),
