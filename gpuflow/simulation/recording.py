@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from gpuflow.errors import InputError
 from gpuflow.models.interference import crowding_exponent, is_measurable
-from gpuflow.records import Row, json_object
+from gpuflow.records import Row, json_object, known_members
 from gpuflow.simulation.workload import Machine, Phase, Work, Workload
 from gpuflow.store import read
 from gpuflow.store.layout import StorePath
@@ -61,7 +61,7 @@ def load_recording(store: StorePath, run_id: str) -> Recording:
     rows = [row for row in attempts if row["status"] in _REPLAYED and row["duration_s"] is not None]
     if not rows:
         raise InputError(f"run {run_id} has no finished attempt with a run time, so there is nothing to simulate")
-    rows.sort(key=lambda row: row["started_at"] or 0.0)
+    rows = _in_order_of_start(rows)
     machines = _machines(store, run_id)
     exponents, is_crowding_known = _exponents(rows)
     works = _works(rows, exponents, {machine.name: machine.model for machine in machines})
@@ -92,12 +92,29 @@ def _rows(table: pa.Table) -> Iterator[Row]:
         table = table.set_column(table.column_names.index(name), name, pc.divide(seconds, 1e6))
     for batch in table.to_batches(4096):
         for row in batch.to_pylist():
+            row["key"] = row["key"] or row["attempt_id"]
             row["kind"], row["extra"] = row["kind"] or "", json_object(row["extra"])
-            row["features"] = {name: value for name, value in json_object(row["features"]).items() if value is not None}
+            row["features"] = known_members(row["features"])
             if row["duration_s"] is not None and not 0 <= row["duration_s"] < math.inf:
                 row["duration_s"] = None
             row["usage"] = _staircase(row["usage"] or (), max(row["peak_bytes"] or 0, 0), row["duration_s"] or 0.0)
             yield row
+
+
+def _in_order_of_start(rows: list[Row]) -> list[Row]:
+    """But each after those that it depends on: a trace may have no times, and two workers' clocks may disagree."""
+    rows = sorted(rows, key=lambda row: row["started_at"] or 0.0)
+    unseen = {row["attempt_id"]: row for row in rows}
+    ordered = []
+    for first in rows:
+        # A row is taken out of `unseen` as it is entered, so a cycle in a trace is cut where it closes.
+        path = [(first, iter(first["dependencies"] or ()))] if unseen.pop(first["attempt_id"], None) else []
+        while path:
+            if source := next((unseen.pop(each) for each in path[-1][1] if each in unseen), None):
+                path.append((source, iter(source["dependencies"] or ())))
+            else:
+                ordered.append(path.pop()[0])
+    return ordered
 
 
 def _staircase(points: Sequence[Row], peak_bytes: int, duration_s: float) -> list[tuple[float, int]]:
@@ -139,7 +156,7 @@ def _machines(store: StorePath, run_id: str) -> list[Machine]:
             bool(json_object(row["extra"]).get("soft")),
         )
         for row in read(store, "devices", run=run_id).to_pylist()
-        if row["capacity_bytes"]
+        if row["device_id"] and row["capacity_bytes"]
     ]
 
 
