@@ -108,7 +108,7 @@ def move(source: Path, target: Path) -> None:
 
 def reason(error: BaseException) -> str:
     """One line."""
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    text = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
     return text.strip().partition("\n")[0] or type(error).__name__
 
 

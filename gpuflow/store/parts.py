@@ -93,15 +93,18 @@ def list_parts(layout: Layout, table: str) -> list[Path]:
 
 @contextmanager
 def open_part(path: Path, table: str) -> Iterator[pq.ParquetFile]:
-    """Any fault of the file, found now or while it is read, is a `DamagedPart`."""
+    """Any fault of the file's contents, found now or while it is read, is a `DamagedPart`.
+
+    An error of the system, such as a stale handle or too many open files, is not: the file may be sound.
+    """
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as part:
             if not part.schema_arrow.equals(SCHEMAS[table]):
                 raise DamagedPart(f"{path} does not have the columns of {table}")
             yield part
-    except (FileNotFoundError, PermissionError, MemoryError):
-        raise
     except (OSError, pa.ArrowException, UnicodeError) as error:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
+            raise
         raise DamagedPart(f"{path} is damaged ({reason(error)})") from None
 
 

@@ -46,14 +46,16 @@ class Snapshot:
         return cls(table, parts, list(unsealed.values()), problems)
 
     def from_part(self, path: Path, extract: Callable[[pq.ParquetFile], Iterable[_T]]) -> list[_T]:
-        """All that `extract` gives, or nothing if the part is damaged."""
+        """All that `extract` gives, or nothing if the part cannot be read."""
         try:
             with open_part(path, self.table) as part:
                 return list(extract(part))
         except DamagedPart as damage:
             self.problems.append(f"{damage} and was skipped; `gpuflow compact` sets it aside")
-        except PermissionError:
-            self.problems.append(f"{path} was skipped: permission denied")
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not path.is_symlink():  # moved by a compaction
+                raise
+            self.problems.append(f"{path} was skipped: {reason(error)}")
         return []
 
 

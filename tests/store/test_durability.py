@@ -212,6 +212,33 @@ def test_a_damaged_part_is_skipped_with_a_warning_and_compaction_sets_it_aside(s
     assert [path.read_bytes() for path in (store / "damaged").iterdir()] == [damaged]
 
 
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EMFILE, errno.EIO])
+def test_a_part_that_the_system_fails_to_open_is_not_taken_for_damaged(store, monkeypatch, code):
+    for number in range(2):
+        write_sealed(store, f"part{number}", {"attempts": [attempt(number)]})
+    open_file = pq.ParquetFile
+
+    def failing(path, **options):
+        if path.name == "part1.parquet":
+            raise OSError(code, "failed to open")
+        return open_file(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pq, "ParquetFile", failing)
+        with pytest.warns(GpuflowWarning, match=f"part1.parquet was skipped: {os.strerror(code)}"):
+            assert list(statuses(store)) == ["run-0"]
+        with pytest.raises(StoreError, match=os.strerror(code)):
+            compact(store)
+    assert list(statuses(store)) == ["run-0", "run-1"]
+
+
+def test_a_link_to_a_missing_part_does_not_hide_the_rest(store):
+    write_sealed(store, "part", {"attempts": [attempt(0)]})
+    (store / "v1" / "attempts" / "link.parquet").symlink_to("not-fetched")
+    with pytest.warns(GpuflowWarning, match="link.parquet was skipped"):
+        assert list(statuses(store)) == ["run-0"]
+
+
 def test_a_journal_that_cannot_be_opened_does_not_hide_the_rest(store):
     write_sealed(store, "part", {"attempts": [attempt(1)]})
     (store / "journal" / "other-000001.journal").mkdir()
