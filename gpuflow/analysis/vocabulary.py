@@ -27,6 +27,7 @@ _WAIT_REASONS = {
     "larger_task": "the device was being kept free for an earlier, larger task",
     "growth": "a running task was waiting for more memory, and came first",
     "spill": "stored results were being moved off the device to make room",
+    "read_ahead": "its result would have taken the room of tasks that work on earlier results",
     "exclusive": "either it or a running task needed the device to itself",
     "opaque": "a process runs only one task at a time whose memory cannot be metered",
     "host_memory": "the worker had too little host memory free",

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from gpuflow.models.interference import SharingLearner, first_limit, is_measurable, kind_profile
 from gpuflow.placement import Hardware, Placement
+from gpuflow.placement.sharing import is_sizeable
 from gpuflow.records import Features, Row, json_object
 from gpuflow.store import History, read
 
@@ -20,6 +21,7 @@ _SAVED_S = 0.15
 #: The attempts of one wave end together, and are fitted together.
 _GATHER_S = 0.003
 _MOST_PENDING = 4096
+_ALONE = 1.05
 _CPU_USES_KEPT = 48
 #: So many kinds of the history are learned before any task asks for them.
 _PREPARED_KINDS = 32
@@ -48,12 +50,14 @@ class Interference:
     ) -> None:
         """The three callables are called from the thread. `on_loop(function, *arguments)` runs that on the loop."""
         self._sharing, self._devices = placement.sharing, placement.ledger.devices
-        self._store, self._history = store, history
+        self._backlog, self._store, self._history = placement.backlog, store, history
         self._on_loop, self._on_learned, self._warn = on_loop, on_learned, warn
         self._pending: deque[tuple[Hardware, Row]] = deque(maxlen=_MOST_PENDING)
         #: Back ends and kinds that have had a first limit, or have a history to give them one.
         self._known = set(history.kinds()) if history else set()
         self._remembered_count = len(self._known)
+        #: The others have never taken long enough to be held back, or to count as company.
+        self._sizeable_kinds: set[str] = set()
         self._cpu_uses: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=_CPU_USES_KEPT))
         #: Whether what the history says has reached placement.
         self.is_prepared = False
@@ -74,20 +78,26 @@ class Interference:
         """Take the row of an attempt that has ended."""
         if not is_measurable(row) or self._closed.is_set() or not (device := self._devices.get(row["device_id"])):
             return
+        if is_sizeable(row["duration_s"]):
+            self._sizeable_kinds.add(row["kind"])
+        elif row["kind"] not in self._sizeable_kinds:
+            return
         if (device.backend, row["kind"]) not in self._known:
             self._known.add((device.backend, row["kind"]))
             self._sharing.set_limit(device.hardware, row["kind"], first_limit(row))
         if device.backend == "host":
             self._note_cpu_use(row["kind"], [row])
         self._pending.append((device.hardware, row))
-        self._wake.set()
+        # While tasks run alone and none waits, advice changes nothing, and fitting it would only delay the loop.
+        if row["concurrency"] > _ALONE or self._backlog or (device.backend, row["kind"]) in self._unrecalled:
+            self._wake.set()
 
     def _note_cpu_use(self, kind: str, rows: list[Row]) -> None:
         uses = self._cpu_uses[kind]
         for row in rows:
             if (cpu_s := row["extra"].get("cpu_s")) is not None:
                 wanted_s = min(cpu_s + row["extra"].get("cpu_wait_s", 0.0), row["duration_s"])
-                uses.append((wanted_s / row["duration_s"], row["concurrency"] * cpu_s / row["duration_s"]))
+                uses.append((wanted_s / row["duration_s"], row["concurrency"] * wanted_s / row["duration_s"]))
         if uses:
             shares, busy_cores = zip(*uses, strict=True)
             self._sharing.set_cpu_use(kind, max(shares), statistics.median(busy_cores))
@@ -126,6 +136,10 @@ class Interference:
         if self._history and (backend, kind) in self._unrecalled:
             self._unrecalled.remove((backend, kind))
             rows = [row for row in self._history.rows(backend, kind) if is_measurable(row)]
+            if any(is_sizeable(row["duration_s"]) for row in rows):
+                self._sizeable_kinds.add(kind)
+            elif kind not in self._sizeable_kinds:
+                return
             for row in rows:
                 self._note((backend, self._models.get((row["run_id"], row["device_id"]))), {**row, "kind": kind})
             if backend == "host":

@@ -70,6 +70,7 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         external=description.external,
         # A workflow manager retries a program under a new key.
         identity=(description.kind.name, frozenset(description.features.items())) if description.external else None,
+        has_dependents=bool(ts.waiters),
         description=description,
         ready_at=now,
         dependencies=dependencies,

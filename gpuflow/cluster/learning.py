@@ -24,6 +24,8 @@ _PREPARED_KINDS = 32
 _HOST_PEAKS_KEPT = 32
 _FIRST_FIT_PATIENCE_S = 0.02
 _WORTH_WAITING_BYTES = 10**5
+#: A bound is good enough for now if it is within this factor of the peak, give or take a trifle.
+_LOOSE, _TRIFLE_BYTES = 1.25, 2**15
 
 
 @dataclass(eq=False)
@@ -102,7 +104,8 @@ class Learning:
             cached = task.estimates[kind.backend] = (generation, self._forecast(kind, task))
         return self._adjusted(cached[1], task, device)
 
-    def observe(self, job: Job, backend: str, outcome: Outcome, duration_s: float, was_too_low: bool) -> None:
+    def observe(self, job: Job, backend: str, outcome: Outcome, duration_s: float, estimate: Estimate | None) -> None:
+        """`estimate` is what the attempt was placed by."""
         kind = self._kind(backend, job.kind)
         if outcome.rare:
             self._note_outputs(job.kind, outcome.rare["extra"])
@@ -137,7 +140,7 @@ class Learning:
         kind.observed_count += 1
         if kind.observed_count == 1 and peak_bytes >= _WORTH_WAITING_BYTES:
             self._first_fit = (kind, time.monotonic() + _FIRST_FIT_PATIENCE_S)
-        self._ask(kind, urgent=(peak_bytes > 0 and kind.observed_count <= _WELL_KNOWN) or was_too_low)
+        self._ask(kind, urgent=_is_news(peak_bytes, estimate, kind.observed_count))
 
     def _forecast(self, kind: _Kind, job: Job) -> Estimate | None:
         version = job.description.kind.version
@@ -232,6 +235,16 @@ class Learning:
         for row in rows:
             self._note_outputs(kind.name, row["extra"])
         return observations_of(rows)
+
+
+def _is_news(peak_bytes: int, estimate: Estimate | None, observed_count: int) -> bool:
+    """Whether a peak should reach the model at once. Every fit delays the loop's next answer to a worker."""
+    is_young = observed_count <= _WELL_KNOWN
+    if estimate is None or observed_count == 1:
+        return is_young and peak_bytes > 0
+    if peak_bytes > estimate.upper_bytes:
+        return peak_bytes - estimate.upper_bytes > _TRIFLE_BYTES
+    return is_young and estimate.upper_bytes > _LOOSE * peak_bytes + _TRIFLE_BYTES
 
 
 def _hides_memory(backend: str, status: str, peak_bytes: int | None) -> bool:

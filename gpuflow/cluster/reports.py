@@ -127,8 +127,7 @@ class Reports:
         for observe in self._observers:
             observe(row)
         duration_s: float = row["duration_s"]
-        was_too_low = lease is not None and (outcome.peak_bytes or 0) > (row.get("predicted_bytes") or 0)
-        self._learning.observe(job, execution.backend, outcome, duration_s, was_too_low)
+        self._learning.observe(job, execution.backend, outcome, duration_s, lease.estimate if lease else None)
         if outcome.status == "ok":
             if job.key in self._scheduler.tasks:
                 self.results[job.key] = Result(execution.id, outcome.output_device_bytes, outcome.summary)

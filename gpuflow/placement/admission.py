@@ -90,6 +90,7 @@ class Admission:
                 continue
             task.wait_reason = queue.reason = "threads" if reason == "inputs" else reason
             queue.reason_at_s = now_s
+            self.vetting.note_wait(task, reason)
             queue.blocked_count += 1
             blocked_count += 1
             has_looked_enough = queue.blocked_count >= _LOOKAHEAD or blocked_count >= 2 * _LOOKAHEAD

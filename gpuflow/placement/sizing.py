@@ -14,6 +14,8 @@ _SLACK_BYTES = 64 * 1024
 #: Where a kind's first lease starts between its likely peak (0) and its upper bound (1), and what a restart adds.
 FIRST_CAUTION = 0.1
 CAUTION_PER_RESTART = 0.3
+#: The share of its peak that a task may hold on average, for its pattern to be followed.
+_PATTERN_WORTH = 2 / 3
 
 
 @dataclass(slots=True)
@@ -50,7 +52,7 @@ def request(task: Task, device: Device, estimate: Estimate | None, caution: floa
         size = 0
     elif is_opaque or not task.restartable or not estimate.upper_bytes:
         size = estimate.upper_bytes
-    elif estimate.pattern and setback is None and caution < 1 and not _is_plentiful(estimate.likely_bytes, device):
+    elif estimate.pattern and setback is None and caution < 1 and _pattern_pays(estimate, device):
         pattern = estimate.pattern
         size = pattern[0][1]
     else:
@@ -64,9 +66,17 @@ def request(task: Task, device: Device, estimate: Estimate | None, caution: floa
     return Request(estimate, size, is_opaque, uses_device, solitary, pattern)
 
 
-def _is_plentiful(size_bytes: int, device: Device) -> bool:
-    """While half the device stays free, following a pattern would only cost a task its trips to the scheduler."""
-    return 2 * (device.committed_bytes + size_bytes) < device.capacity_bytes
+def _pattern_pays(estimate: Estimate, device: Device) -> bool:
+    """Each step up costs a trip to the scheduler, so memory must be short and the pattern must save much of it."""
+    assert estimate.pattern
+    if 2 * (device.committed_bytes + estimate.likely_bytes) < device.capacity_bytes:
+        return False
+    if not (duration_s := estimate.duration_s):
+        return True
+    byte_seconds, until_s = 0.0, duration_s
+    for from_s, level_bytes in reversed(estimate.pattern):
+        byte_seconds, until_s = byte_seconds + level_bytes * max(0.0, until_s - from_s), min(until_s, from_s)
+    return byte_seconds <= _PATTERN_WORTH * duration_s * max(level for _, level in estimate.pattern)
 
 
 def probe_bytes(device: Device) -> int:

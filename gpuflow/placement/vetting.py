@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from gpuflow.placement import company, sizing
+from gpuflow.placement import company, reading_ahead, sizing
 from gpuflow.placement.backlog import Backlog
 from gpuflow.placement.eligibility import could_hold
 from gpuflow.placement.ledger import Device, Ledger, Worker
@@ -34,15 +34,23 @@ class Vetting:
         self._now_s = 0.0
         self._claims: dict[Device, Claim] = {}
         self._rivals: dict[Worker, list[tuple[float, Task]]] = {}
+        #: The workers that hold inputs of the tasks that were passed over.
+        self._backed_up: set[str] = set()
 
     def begin_round(self, now_s: float, claims: dict[Device, Claim]) -> None:
         """Admission adds to the claims as the round goes on."""
         self._now_s, self._claims = now_s, claims
         self._sharing.begin_round(now_s)
         self._rivals.clear()
+        self._backed_up.clear()
 
     def note_start(self) -> None:
         self._rivals.clear()
+
+    def note_wait(self, task: Task, reason: str) -> None:
+        """A task that waits for a worker or a resource says nothing of how busy its inputs' device is."""
+        if task.inputs and reason not in ("no_worker", "resources"):
+            self._backed_up.update(task.nearby_bytes)
 
     def allowed(self, task: Task) -> frozenset[str] | None:
         """A plan narrows the choice only while one of its workers can take the task."""
@@ -84,6 +92,9 @@ class Vetting:
                 return "spill"
             if need_bytes > worker.room_bytes or not self._keeps_peaks_reachable(request, worker, need_bytes):
                 return "memory"
+            feed_bytes = reading_ahead.feed_bytes(task, estimate, device)
+            if feed_bytes and reading_ahead.is_too_far_ahead(feed_bytes, worker, self._backed_up, now_s):
+                return "read_ahead"
         if task.setback and not could_hold(task, worker):
             return "memory"
         if self._sharing.has_advice and request.uses_device and is_sizeable(duration_s := request.duration_s):

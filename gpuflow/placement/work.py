@@ -77,6 +77,8 @@ class Task:
     external: bool = False
     #: Tasks with one identity share their setbacks. It defaults to the key.
     identity: Hashable = None
+    #: Other tasks wait for its result.
+    has_dependents: bool = False
 
     ready_s: float = field(init=False, default=0.0)
     wait_reason: str | None = field(init=False, default=None)

@@ -116,6 +116,7 @@ class Simulator:
             nearby_bytes,
             declared_bytes=self._knowledge.declared_bytes(work),
             devices=work.devices,
+            has_dependents=self._graph.is_needed(work),
             work=work,
         )
         self._placement.submit(job, self._now_s)

@@ -100,7 +100,7 @@ def test_history_is_fitted_off_the_loop_and_counts_only_for_its_own_model_of_dev
 
 def test_a_failure_in_learning_warns_and_lifts_all_limits(store):
     loop = Loop(store)
-    loop.interference.observe({"kind": "fft", "device_id": "0", "status": "ok", "duration_s": 1, "concurrency": 1})
+    loop.interference.observe({"kind": "fft", "device_id": "0", "status": "ok", "duration_s": 1, "concurrency": 2})
     assert "share a device whenever they fit" in loop.warnings.get(timeout=TIMEOUT_S)
     assert loop.calls.get(timeout=TIMEOUT_S)[0] == "forget_advice"
 

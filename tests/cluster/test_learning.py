@@ -28,7 +28,7 @@ def job():
 
 def observe(learning, device, status, peak_bytes):
     outcome = Outcome(*[None] * len(Outcome._fields))._replace(status=status, peak_bytes=peak_bytes)
-    learning.observe(job(), device.backend, outcome, 1.0, False)
+    learning.observe(job(), device.backend, outcome, 1.0, None)
 
 
 def test_a_host_figure_never_informs_a_gpu(learning):

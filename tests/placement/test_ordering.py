@@ -29,9 +29,11 @@ def test_a_long_task_passes_only_its_equals_and_only_if_it_leaves_little(world, 
     assert world.running_keys() == {first}
 
 
-@pytest.mark.parametrize(("peak_mb", "first_lease_mb"), [(20, 20), (120, 1)])
-def test_a_pattern_is_followed_only_where_memory_is_short(world, peak_mb, first_lease_mb):
-    estimate = Estimate(peak_mb * MB, peak_mb * MB, 1.0, ((0.0, MB), (0.5, peak_mb * MB)))
+@pytest.mark.parametrize(("peak_mb", "peak_from_s", "first_lease_mb"), [(20, 0.5, 20), (120, 0.5, 1), (120, 0.2, 120)])
+def test_a_pattern_is_followed_only_where_memory_is_short_and_it_saves_much(
+    world, peak_mb, peak_from_s, first_lease_mb
+):
+    estimate = Estimate(peak_mb * MB, peak_mb * MB, 1.0, ((0.0, MB), (peak_from_s, peak_mb * MB)))
     script = world.submit(Script("task", (MB, peak_mb * MB), estimate))
     world.settle()
     assert script.lease.first_bytes == first_lease_mb * MB

@@ -32,7 +32,7 @@ def estimate_of(steps, knows, duration_s):
     size = {"low": peak // 9, "opaque low": peak // 3, "high": 3 * peak}.get(knows, peak)
     levels = {"pattern": steps, "wrong pattern": steps[::-1]}.get(knows)
     pattern = levels and tuple((0.1 * index, level) for index, level in enumerate(levels))
-    return Estimate(size, size, duration_s, pattern, opaque=knows.startswith("opaque"))
+    return Estimate(size, size, duration_s, pattern, opaque=knows.startswith("opaque"), output_bytes=steps[-1] // 2)
 
 
 def pick(items, index):
@@ -104,6 +104,7 @@ class Cluster(RuleBasedStateMachine):
         if index % 2 and world.results and quirk != "no device":
             terms["inputs"] = dict([pick(world.results.items(), index // 2)])
             terms["nearby_bytes"] = {pick(world.nodes, index // 4): sum(terms["inputs"].values())}
+        terms["has_dependents"] = index % 5 > 1
         for _ in range(copies):
             script = Script(f"t{len(world.scripts)}", steps, estimate_of(steps, knows, duration_s), terms=dict(terms))
             script.kind, script.output_bytes = pick(KINDS, index), steps[-1] // 2 if index % 3 else 0
@@ -113,7 +114,7 @@ class Cluster(RuleBasedStateMachine):
         if wait and not quirk and (wait == "secede" or waiters < 3):
             script.awaits, script.secedes = f"t{len(world.scripts)}", wait == "secede"
             script.waits_as = {"lock": Activity.LOCKED, "sleep": Activity.IDLE}.get(wait, Activity.WAITING)
-            if wait == "spin" and not max(steps) and not terms and not knows.startswith("opaque"):
+            if wait == "spin" and not max(steps) and "inputs" not in terms and not knows.startswith("opaque"):
                 script.waits_as = Activity.BUSY
 
     @rule(index=any_index, moves=st.lists(st.sampled_from(["obey", "start", "advance", "hear"]), max_size=6))

@@ -285,7 +285,7 @@ class World:
                     self.hear(node)
             if not moved:
                 return
-        raise AssertionError(f"orders and reports go round for ever: {self.decisions[-6:]}")
+        raise AssertionError(f"orders and reports go round for ever: {self._last_decisions()}")
 
     def wait(self, seconds):
         """Let time pass while no task takes a step."""
@@ -318,7 +318,10 @@ class World:
             if self.placement.next_decision_s is not None:
                 self.now_s += pause_s if idle_s else 0.1
         left = {key: s.task.wait_reason for key, s in self.scripts.items() if s.outcome is None}
-        raise AssertionError(f"no progress: {left}, running {self.running_keys()}, last {self.decisions[-3:]}")
+        raise AssertionError(f"no progress: {left}, running {self.running_keys()}, last {self._last_decisions()}")
+
+    def _last_decisions(self):
+        return [type(decision).__name__ for decision in self.decisions[-6:]]
 
 
 def script(key, *steps_mb, expected_mb="exact", duration_s=1.0, **fields):
