@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import click
 import psutil
-from distributed import Client, wait
+from distributed import Client, Future, wait
 
 import gpuflow
 from benchmarks import stand_ins
@@ -74,6 +74,13 @@ def _serving(serve: Callable[..., None], *arguments: object) -> Iterator[tuple[s
         process.join()
 
 
+def _poll(futures: list[Future[None]], deadline_s: float) -> None:
+    """`distributed.wait` costs the client as much for each future as the scheduler spends, and would hide that."""
+    for future in futures:
+        while not future.done() and time.perf_counter() < deadline_s:
+            time.sleep(0.002)
+
+
 def measure(case: Case, attach: bool, repeat: int) -> Cost:
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -85,8 +92,8 @@ def measure(case: Case, attach: bool, repeat: int) -> Cost:
         wait(client.map(abs, range(50)), _START_TIMEOUT_S)  # imports and connections
         gc.collect()
         began_s, cpu_before_s = time.perf_counter(), sum(scheduler.cpu_times()[:2])
-        futures = client.map(rest, range(case.tasks), seconds=case.task_s)
-        wait(futures, _RUN_TIMEOUT_S)
+        futures = client.map(rest, range(case.tasks), seconds=case.task_s, pure=False)
+        _poll(futures, began_s + _RUN_TIMEOUT_S)
         wall_s = time.perf_counter() - began_s
         if any(future.status != "finished" for future in futures):
             raise click.ClickException("a task failed")

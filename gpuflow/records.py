@@ -57,8 +57,8 @@ EVENTS = pa.schema(
     {
         "run_id": _TEXT,
         "time": _TIME,
-        # run_ended (extra.outcome), worker_joined (extra.threads), worker_left, spill (extra.bytes), overdraft,
-        # stall, warning, calibration
+        # run_ended (extra.outcome), worker_joined (extra.threads), worker_left, spill (extra.bytes), stall,
+        # warning, calibration
         "event": _TEXT,
         "worker": _TEXT,
         "device_id": _TEXT,
@@ -109,8 +109,8 @@ ATTEMPTS = pa.schema(
         "ended_at": _TIME,
         "duration_s": _REAL,  # stalls excluded
         "stalled_s": _REAL,
-        # What last held it back: threads, memory, probe, larger_task, growth, spill, exclusive, opaque,
-        # host_memory, resources, no_worker, interference. Null if nothing did.
+        # What last held it back: threads, memory, probe, larger_task, growth, spill, read_ahead, exclusive,
+        # opaque, host_memory, resources, no_worker, interference. Null if nothing did.
         "wait_reason": _TEXT,
         "neighbours": pa.list_(_TEXT),
         "concurrency": _REAL,  # mean number of tasks running on its device while it ran, itself included

@@ -13,6 +13,8 @@ def format_size(size_bytes: float | None) -> str:
 def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
+    if abs(seconds) >= 100 * 3600:
+        return f"{seconds / 3600:,.0f} h"
     for unit, scale, least_s in (("h", 3600, 7200), ("min", 60, 120), ("s", 1, 0.9995), ("ms", 1e-3, 0.9995e-3)):
         if abs(seconds) >= least_s:
             return f"{seconds / scale:.3g} {unit}"

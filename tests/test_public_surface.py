@@ -57,7 +57,7 @@ ARGUMENTS = {
 _BACKEND = "--backend=auto|cuda|host"
 _SCRIPT = f"SCRIPT [ARGS] --store {_BACKEND} --capacity --mode=place|record --name --threads"
 COMMANDS = {
-    "run": f"{_SCRIPT} --devices --quiet",
+    "run": f"{_SCRIPT} --devices --workers-per-device --quiet",
     "launch": f"{_SCRIPT} --interface --protocol=tls|ucx --margin",
     "doctor": "--store --json",
     "calibrate": f"--store {_BACKEND} --scheduler --device --fp32 --fp64 --memory-bandwidth --host-bandwidth "

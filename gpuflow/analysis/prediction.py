@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pyarrow.compute as pc
@@ -55,12 +55,11 @@ def predict(
     *,
     backend: str | None = None,
     device: str | None = None,
-    ignore_runs: Sequence[str] = (),
 ) -> Prediction:
     """`given` holds features as a user types them. `device` names a calibrated model, for the time on it."""
     Layout.existing(store)
     settings = Settings.load()
-    history = recent_attempts(store, ignore_runs=[*settings.ignore_runs, *ignore_runs])
+    history = recent_attempts(store, ignore_runs=settings.ignore_runs)
     events = read(store, "events", columns=["event", "time", "extra"])
     catalogue = Catalogue(events.filter(pc.equal(events["event"], "calibration")).to_pylist())
     target = None if device is None else catalogue.named(device)

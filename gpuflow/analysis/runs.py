@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from gpuflow.analysis.columns import Floats, Labels, floats, highest, lowest, moment
 from gpuflow.analysis.vocabulary import FAILED_STATUSES, state_words
-from gpuflow.records import ORDERLY_OUTCOMES, RUNS, Row, json_object
-from gpuflow.records import command_line as command_line
+from gpuflow.records import ORDERLY_OUTCOMES, RUNS, Row, command_line, json_object
 from gpuflow.store import live_runs, read
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_seconds

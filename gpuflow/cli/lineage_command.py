@@ -5,10 +5,11 @@ from dataclasses import asdict
 import click
 
 from gpuflow.analysis.lineage import Lineage, Step, trace
-from gpuflow.analysis.runs import RunInfo, command_line
+from gpuflow.analysis.runs import RunInfo
 from gpuflow.analysis.vocabulary import counted, status_words, when
 from gpuflow.cli.options import json_option, run_option, store_option
 from gpuflow.cli.output import cut_title, print_json, print_line, print_table
+from gpuflow.records import command_line
 from gpuflow.units import format_size
 
 _STEPS_SHOWN = 40

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from rich.console import Console
 from rich.live import Live
 
+from gpuflow.analysis.vocabulary import peak_words
 from gpuflow.cli.output import plain, print_line, print_table
 from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
 
@@ -80,7 +81,7 @@ def _print_summary(snapshot: Snapshot) -> None:
                 totals["function"],
                 f"{totals['attempts']:,}",
                 format_seconds(totals["seconds"]),
-                format_size(totals["max_peak_bytes"]),
+                peak_words(totals["max_peak_bytes"], totals["max_peak_is_lower_bound"]),
                 f"{totals['predicted']:,}",
                 f"{totals['too_low']:,}" if totals["predicted"] else UNKNOWN,
             )

@@ -24,11 +24,19 @@ from gpuflow.store import StoreWriter
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @script_options
 @click.option("--devices", type=COUNT, metavar="N", help="How many GPUs or host workers.  [default: every GPU, or 1]")
+@click.option(
+    "--workers-per-device",
+    type=COUNT,
+    metavar="N",
+    default=1,
+    help="Processes on each GPU. PyTorch, JAX and cuDF tasks share one only through several.  [default: 1]",
+)
 @click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
 def main(
     name: str | None,
     devices: int | None,
     threads: int | None,
+    workers_per_device: int,
     quiet: bool,
     script: str,
     args: tuple[str, ...],
@@ -41,8 +49,8 @@ def main(
         gpuflow show
 
     gpuflow attaches to each Client that the script makes. If it makes none, it gets a cluster on this machine, or the
-    scheduler named by DASK_SCHEDULER_ADDRESS. --devices and --threads size only a cluster that gpuflow starts. The exit
-    code is the script's.
+    scheduler named by DASK_SCHEDULER_ADDRESS. --devices, --threads and --workers-per-device size only a cluster that
+    gpuflow starts. The exit code is the script's.
     """
     given = {key: value for key, value in options.items() if value is not None}
     settings, loaded = Settings.load(**given), load_script(script, args)
@@ -56,7 +64,9 @@ def main(
     @contextmanager
     def default_client() -> Iterator[Client]:
         with (
-            nullcontext() if address else local_cluster(devices, threads) as cluster,
+            nullcontext()
+            if address
+            else local_cluster(devices, threads, workers_per_device=workers_per_device) as cluster,
             connect(address) if address else Client(cluster) as client,
         ):
             yield client

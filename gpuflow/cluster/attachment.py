@@ -33,7 +33,6 @@ def attach(
     capacity: int | str | Mapping[Any, int | str] | None = None,
     mode: str | None = None,
     name: str | None = None,
-    script: str | os.PathLike[str] | None = None,
 ) -> "Run":
     """Measure, record and place every task of the client's cluster, until the run is closed.
 
@@ -47,8 +46,8 @@ def attach(
         The memory to use on each device, in bytes or as "200MB", or a mapping from device ids to such sizes.
     mode
         By default "place". "record" measures, and leaves the scheduling to Dask.
-    name, script
-        What the run is called, and the file whose hash and git commit are recorded; by default the main module.
+    name
+        What the run is called; by default after the main module.
 
     An argument that is left out comes from the Dask config key `gpuflow.<argument>`. Attaching to a cluster that
     already has a run joins that run. With an asynchronous client, await the result or use `async with`.
@@ -57,7 +56,7 @@ def attach(
         raise InputError(f"attach needs a distributed.Client, not {type(client).__name__}")
     given = {"store": store, "backend": backend, "capacity": capacity, "mode": mode}
     stated = tuple(key for key, value in given.items() if value is not None)
-    run = Run(client, Settings.load(**given), stated, run_row(name, script))
+    run = Run(client, Settings.load(**given), stated, run_row(name))
     _seal_on_sigterm(getattr(client.cluster, "scheduler", None))
     return run if client.asynchronous else client.sync(run._start)
 

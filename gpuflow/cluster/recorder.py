@@ -55,6 +55,7 @@ class FunctionTotals:
     restarted: int = 0
     seconds: float = 0.0
     max_peak_bytes: int | None = None
+    max_peak_is_lower_bound: bool = False
     predicted: int = 0
     too_low: int = 0
 
@@ -265,7 +266,8 @@ class Recorder:
         totals.restarted += status == "restarted"
         totals.seconds += row.get("duration_s", 0.0)
         if peak_bytes is not None:
-            totals.max_peak_bytes = max(totals.max_peak_bytes or 0, peak_bytes)
+            if totals.max_peak_bytes is None or peak_bytes > totals.max_peak_bytes:
+                totals.max_peak_bytes, totals.max_peak_is_lower_bound = peak_bytes, row["peak_is_lower_bound"]
             if predicted_bytes is not None:
                 totals.predicted += 1
                 totals.too_low += peak_bytes > predicted_bytes

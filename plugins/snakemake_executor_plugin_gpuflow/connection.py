@@ -1,7 +1,5 @@
 """The Dask cluster that runs a workflow's jobs, with gpuflow attached."""
 
-import dataclasses
-import json
 import logging
 import os
 import sys
@@ -15,10 +13,11 @@ from dask.system import CPU_COUNT
 from distributed import Client, Future, LocalCluster
 
 from gpuflow.cluster.attachment import Run
+from gpuflow.cluster.opening import with_absolute_store
 from gpuflow.cluster.provenance import run_row
 from gpuflow.cluster.requests import snapshot_of_run
 from gpuflow.devices import visible_gpus
-from gpuflow.errors import ClusterError, InputError
+from gpuflow.launch.connecting import connect
 from gpuflow.launch.credentials import security_in_memory
 from gpuflow.launch.local import local_cluster
 from gpuflow.settings import Settings
@@ -41,13 +40,11 @@ _FEW_CHORES = {
 class Connection:
     def __init__(self, flags: Any, snakefile: str, most_jobs: int | None) -> None:
         given = {name: value for name in ("store", "capacity", "mode") if (value := getattr(flags, name, None))}
-        settings = Settings.load(**given)
-        # A given scheduler has a working directory of its own.
-        settings = dataclasses.replace(settings, store=os.path.abspath(os.path.expanduser(settings.store)))
+        settings = with_absolute_store(Settings.load(**given))  # a given scheduler has a working directory of its own
         scheduler = getattr(flags, "scheduler", None) or dask.config.get("scheduler-address", None)
         with ExitStack() as stack:
             if scheduler:
-                self.client = stack.enter_context(_client_of(scheduler))
+                self.client = stack.enter_context(connect(scheduler, set_as_default=False))
             else:
                 stack.enter_context(dask.config.set(_FEW_CHORES))
                 cluster = stack.enter_context(_embedded_cluster(settings.backend, most_jobs))
@@ -71,21 +68,6 @@ class Connection:
     def close(self, outcome: str) -> None:
         with self._stack:
             self._run._call(self._run._close, outcome)
-
-
-def _client_of(scheduler: str) -> Client:
-    if os.path.isfile(scheduler):
-        try:
-            with open(scheduler, encoding="utf-8-sig") as file:
-                scheduler = str(json.load(file)["address"])
-        except (OSError, ValueError, LookupError, TypeError):
-            raise InputError(f"{scheduler} is not a Dask scheduler file") from None
-    elif ":" not in scheduler:
-        raise InputError(f"{scheduler} is neither a scheduler file nor an address such as tcp://node1:8786")
-    try:
-        return Client(scheduler, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise ClusterError(f"cannot connect to the scheduler {scheduler}: {error}") from None
 
 
 def _embedded_cluster(backend: str, most_jobs: int | None) -> LocalCluster:

@@ -180,3 +180,9 @@ def test_a_missing_gpu_is_an_error_and_no_fallback(script, tmp_path):
     assert done.stderr.splitlines() == [
         "Error: the cuda back end needs a GPU, and none is visible; `gpuflow doctor` says more"
     ]
+
+
+def test_the_summary_marks_a_peak_that_was_cut_short(script, tmp_path):
+    path = script("import dask, numpy; dask.delayed(numpy.ones)(60_000_000, 'u1').compute()")
+    done = gpuflow_command(*OPTIONS, "--capacity", "50MB", "--workers-per-device", "1", path, cwd=tmp_path)
+    assert done.returncode == 1 and "DoesNotFit" in done.stderr and "≥ 60 MB" in done.stderr

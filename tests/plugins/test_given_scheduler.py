@@ -65,10 +65,10 @@ def test_a_bad_flag_is_named_without_a_traceback(tmp_path):
     assert "capacity must be a size" in terminal_of(tmp_path) and "Traceback" not in terminal_of(tmp_path)
 
 
-@pytest.mark.parametrize(("contents", "cause"), [(None, "neither a scheduler file"), ("[]", "not a Dask scheduler")])
-def test_a_bad_scheduler_file_is_refused_at_once(tmp_path, contents, cause):
+@pytest.mark.parametrize("contents", [None, "[]"])
+def test_a_bad_scheduler_file_is_refused_at_once(tmp_path, contents):
     path = tmp_path / "scheduler.json"
     if contents:
         path.write_text(contents)
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError, match="neither a scheduler file"):
         Connection(SimpleNamespace(scheduler=str(path)), "Snakefile", 1)

@@ -42,6 +42,7 @@ def snapshot(run_id="run-1", function="denoise", devices=("worker-0",), **change
                 "restarted": 0,
                 "seconds": 31.5,
                 "max_peak_bytes": None,
+                "max_peak_is_lower_bound": False,
                 "predicted": 1190,
                 "too_low": 4,
             }
