@@ -13,6 +13,10 @@ def block(size_mb):
     return np.empty(int(size_mb * MB), np.uint8)
 
 
+def filled(size_mb, value):
+    return np.full(size_mb * MB, value, np.uint8)
+
+
 def hold_mb(size_mb, seconds=0.05):
     return hold(int(size_mb * MB), seconds)
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 
 import dask
 import numpy as np
@@ -106,6 +107,28 @@ def test_sigterm_seals_the_store_of_a_scheduler_in_the_same_process(store):
     assert subprocess.run(command, timeout=TIMEOUT_S).returncode == -signal.SIGTERM
     assert pq.read_table(store / "v1" / "attempts")["status"].to_pylist() == ["ok"]
     assert outcomes(store) == ["interrupted"]
+
+
+def test_sigkill_of_the_whole_cluster_leaves_what_ran_as_lost_and_not_out_of_memory(store):
+    script = """
+        import os, sys, time, distributed, gpuflow
+        client = distributed.Client(gpuflow.local_cluster(backend="host", processes=False, dashboard_address=None))
+        gpuflow.attach(client, sys.argv[1], backend="host")
+        client.submit(abs, -1, key="finished").result()
+        future = client.submit(time.sleep, 600, key="cut-short")
+        time.sleep(600)
+    """
+
+    def is_journalled():
+        with suppress(FileNotFoundError):  # a segment was sealed meanwhile
+            return any(b"cut-short" in path.read_bytes() for path in store.glob("journal/*"))
+
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(script), store]) as process:
+        try:
+            wait_until(is_journalled)
+        finally:
+            process.kill()
+    assert {(row["key"], row["status"]) for row in rows(store)} == {("finished", "ok"), ("cut-short", "lost")}
 
 
 def test_a_killed_worker_and_a_restart_lose_no_result(store, signals):

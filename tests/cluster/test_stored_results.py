@@ -6,7 +6,7 @@ import pytest
 from distributed import Worker, get_worker, wait
 
 import gpuflow
-from tests.cluster.tasks import block, hold_mb, identity
+from tests.cluster.tasks import block, filled, hold_mb, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 
 
@@ -16,10 +16,6 @@ def resident_bytes(client):
 
 def stored_bytes(dask_worker):
     return sum(value.nbytes for value in dask_worker.data.fast.values() if isinstance(value, np.ndarray))
-
-
-def filled(size_mb, value):
-    return np.full(size_mb * MB, value, np.uint8)
 
 
 def test_a_view_counts_as_the_buffer_that_it_pins(client, store):
@@ -74,8 +70,11 @@ def test_a_gather_does_not_bring_spilled_results_back(client, store):
     with attached(client, store, "10MB"):
         futures = [client.submit(filled, 4, value) for value in range(10)]
         wait(futures, TIMEOUT_S)
+        spilled = set(client.cluster.workers[0].data.slow)
+        brought_back = []
+        client.cluster.workers[0].data.slow_to_fast_callbacks.append(lambda key, value: brought_back.append(key))
         assert [array[-1] for array in client.gather(futures)] == list(range(10))
-        assert max(client.run(stored_bytes).values()) <= 10 * MB
+        assert len(spilled) >= 8 and brought_back == []
 
 
 def test_room_is_made_for_inputs_before_they_are_fetched(store):

@@ -24,9 +24,15 @@ def wait_for_blocked(client):
 
 
 def block_behind_a_holder(client, signals):
+    def allocate():
+        try:
+            return block(100).nbytes
+        finally:
+            signals.set("released")
+
     holder = client.submit(hold_until, signals, 150, key="holder")
     signals.wait("holding")
-    blocked = client.submit(lambda: (block(100).nbytes, signals.set("through"))[0], key="blocked")
+    blocked = client.submit(allocate, key="blocked")
     wait_for_blocked(client)
     return holder, blocked
 
@@ -64,14 +70,16 @@ def test_a_task_may_recover_by_asking_for_less(client, store):
         assert results([client.submit(adaptive)]) in ([100 * MB], [200 * MB])
 
 
-def test_a_fallback_answer_after_a_restart_is_discarded(client, store, signals):
+@pytest.mark.parametrize("fallback", [lambda: "fallback", lambda: 1 / 0], ids=["returned", "raised"])
+def test_a_fallback_answer_after_a_restart_is_discarded(client, store, signals, fallback):
     def forgiving():
         first = block(80)
         signals.meet("both", 2)
         try:
             return first.nbytes + block(60).nbytes
         except MemoryError:
-            return "fallback"
+            pass
+        return fallback()
 
     with attached(client, store, **QUICK):
         assert results([client.submit(forgiving, pure=False) for _ in range(2)]) == [140 * MB] * 2
@@ -116,6 +124,8 @@ def test_closing_releases_a_blocked_thread(client, store, signals, closing):
     else:
         cluster.sync(cluster.scheduler.close)
     wait_until(lambda: "blocked" not in worker.active_keys)
+    if closing == "scheduler":
+        signals.wait("released")
     signals.set("go")
     with dask.config.set({"distributed.comm.timeouts.connect": "1s"}), suppress(OSError):
         cluster.close()  # or it would long try to reach its scheduler
@@ -189,3 +199,20 @@ def test_a_waiter_that_holds_what_its_setter_needs_ends_in_an_error_that_names_i
             results([client.submit(lambda: (block(100), Event("never").set()))])
         Event("never").set()
         wait(waiter, TIMEOUT_S)
+
+
+def test_a_deadlock_of_tasks_that_may_not_restart_fails_one_and_names_the_other(client, store, signals):
+    @gpuflow.task(restartable=False)
+    def hold_then_double():
+        first = block(80)
+        signals.meet("both", 2)
+        return first.nbytes + block(60).nbytes
+
+    with attached(client, store, **QUICK):
+        futures = [client.submit(hold_then_double, key=key) for key in ("one", "two")]
+        wait(futures, TIMEOUT_S)
+        failed, finished = sorted(futures, key=lambda future: future.status)
+        with pytest.raises(Stalled, match=rf"task {finished.key} holds 8\d MB"):
+            failed.result(TIMEOUT_S)
+        assert finished.result(TIMEOUT_S) == 140 * MB
+    assert signals.count("both") == 2
