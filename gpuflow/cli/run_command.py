@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import click
 import dask.config
@@ -63,10 +64,9 @@ def main(
 
     @contextmanager
     def default_client() -> Iterator[Client]:
+        start_cluster = partial(local_cluster, devices, threads, workers_per_device=workers_per_device)
         with (
-            nullcontext()
-            if address
-            else local_cluster(devices, threads, workers_per_device=workers_per_device) as cluster,
+            nullcontext() if address else start_cluster() as cluster,
             connect(address) if address else Client(cluster) as client,
         ):
             yield client
