@@ -319,6 +319,14 @@ class WorkerTap:
         self._worker.handle_stimulus(FreeKeysEvent(keys=[key], stimulus_id=_stimulus_id()))  # type: ignore[list-item]
         return True
 
+    def drop_run_spec(self, key: Hashable) -> None:
+        """Dask keeps a finished task's literal arguments, so a result that is one of them could never be freed.
+
+        The scheduler sends the task anew if it has to run again.
+        """
+        if (ts := self._worker.state.tasks.get(key)) is not None and ts.state == "memory":
+            ts.run_spec = None
+
     @staticmethod
     def rescheduling(key: Any) -> RescheduleEvent:
         return RescheduleEvent(key=key, stimulus_id=_stimulus_id())

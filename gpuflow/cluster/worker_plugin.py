@@ -101,6 +101,8 @@ class Agent:
             warn=self._warn,
         )
         self._tap = WorkerTap(worker, self._execute)
+        for key in worker.state.tasks:
+            self._tap.drop_run_spec(key)
         dask_internals.listen(worker, self._obey)
         running.open_backends.append(self._backend)
         self._events.insert(0, ("joined", dataclasses.asdict(device), tuple(self._sample())))
@@ -131,6 +133,7 @@ class Agent:
             if key not in self._finished:
                 self._stored.note_received(key)
             self._finished.discard(key)
+            self._tap.drop_run_spec(key)
         elif start == "memory":
             self._stored.note_gone(key)
         elif attempt := self._attempts.get(key):
