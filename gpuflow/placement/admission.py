@@ -123,7 +123,9 @@ class Admission:
                 options.append((worker, request))
                 continue
             reason = objection if reason not in _OWN_REASONS and objection != "threads" else reason
-            if objection == "memory" or (request.solitary and objection in ("exclusive", "probe")):
+            # A claim outlasts the spills that it asks for, or the clock on a dead end would start anew with each.
+            is_own_spill = objection == "spill" and claim is not None and claim.worker is worker
+            if objection == "memory" or is_own_spill or (request.solitary and objection in ("exclusive", "probe")):
                 claimable.append((worker, request))
         if options:
             return self._start_on_best(task, options, is_due=claim is not None)

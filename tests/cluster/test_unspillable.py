@@ -1,10 +1,15 @@
 """Memory that is, or only seems to be, beyond the reach of spilling."""
 
+import asyncio
+
 import dask.array as da
 import numpy as np
 import pytest
 from distributed import wait
 
+import gpuflow
+from gpuflow.cluster.stored import StoredResults
+from tests.cluster.tasks import block
 from tests.clusters import MB, TIMEOUT_S, attached, results
 
 
@@ -17,3 +22,25 @@ def test_chunks_that_came_with_the_graph_can_be_spilled(client, store, is_early)
     with attached(client, store, "3MB", probe_patience="100ms"):
         wait(x := x.persist(), TIMEOUT_S)
         assert results([client.compute((x + 1).max())]) == [values.max() + 1]
+
+
+CACHE = []
+
+
+def fill_cache():
+    CACHE.append(block(150))
+
+
+def test_a_task_that_cannot_start_beside_a_cache_gets_its_error_however_slow_spilling_is(client, store, monkeypatch):
+    async def spill_slowly(*arguments, spill=StoredResults.spill, **options):
+        await asyncio.sleep(0.1)
+        return await spill(*arguments, **options)
+
+    monkeypatch.setattr(StoredResults, "spill", spill_slowly)
+    try:
+        with attached(client, store, probe_patience="50ms"):
+            results([client.submit(fill_cache)])
+            with pytest.raises(gpuflow.DoesNotFit, match="cannot be spilled hold 150 MB"):
+                results([client.submit(gpuflow.task(peak_bytes="100MB")(lambda: None))])
+    finally:
+        CACHE.clear()
