@@ -50,7 +50,7 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         else:
             summaries[key] = size_bytes
             device_bytes = size_bytes if (dependency.type or "").startswith(_DEVICE_TYPES) else 0
-        if device_bytes:
+        if device_bytes and not dependency.actor:  # a task gets only a handle to an actor
             inputs[key] = device_bytes
         for holder in dependency.who_has or ():
             nearby_bytes[holder.address] = nearby_bytes.get(holder.address, 0) + size_bytes

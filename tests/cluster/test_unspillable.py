@@ -10,7 +10,7 @@ from distributed import wait
 import gpuflow
 from gpuflow.cluster.stored import StoredResults
 from tests.cluster.tasks import block
-from tests.clusters import MB, TIMEOUT_S, attached, results
+from tests.clusters import MB, TIMEOUT_S, attached, host_client, results
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["during", "before"])
@@ -44,3 +44,18 @@ def test_a_task_that_cannot_start_beside_a_cache_gets_its_error_however_slow_spi
                 results([client.submit(gpuflow.task(peak_bytes="100MB")(lambda: None))])
     finally:
         CACHE.clear()
+
+
+class Shard:
+    def __init__(self):
+        self.weights = block(70)
+
+    def size(self):
+        return self.weights.size
+
+
+def test_an_actor_is_no_input_of_the_tasks_that_call_it(store):
+    with host_client(2, 2) as client, attached(client, store, "100MB"):
+        shards = [client.submit(Shard, actor=True, workers=[name], pure=False) for name in (0, 1)]
+        total = client.submit(lambda shards: sum(shard.size().result(TIMEOUT_S) for shard in shards), shards)
+        assert total.result(TIMEOUT_S) == 140 * MB
