@@ -9,7 +9,7 @@ from gpuflow.placement import company, sizing
 from gpuflow.placement.backlog import Backlog, Queue
 from gpuflow.placement.choice import Choice
 from gpuflow.placement.decisions import Decision, Fail, Grant
-from gpuflow.placement.eligibility import could_hold, devices_by_host, open_workers, refusal
+from gpuflow.placement.eligibility import could_hold, devices_by_host, has_way_out, open_workers, refusal
 from gpuflow.placement.ledger import Device, Lease, Ledger, Worker
 from gpuflow.placement.outlook import Claim
 from gpuflow.placement.relief import Prospect, Relief, too_large
@@ -110,7 +110,8 @@ class Admission:
         if (bar := self._bars.get(queue)) and self._is_no_easier(task, bar):
             return bar.reason
         allowed = self.vetting.allowed(task)
-        candidates = list(self.vacancies.candidates(task, allowed))
+        is_cornered = bool(task.setback and task.setback.dead_ends)
+        candidates = list(self.vacancies.candidates(task, allowed, everywhere=is_cornered))
         claim = self._claims_by_key.get(task.key)
         if claim and claim.worker not in candidates and self.vacancies.workers.get(claim.worker.id) is claim.worker:
             candidates += [claim.worker] if allowed is None or claim.worker.id in allowed else []
@@ -169,6 +170,8 @@ class Admission:
         """Hold a device for a blocked task, and make room on it. Returns whether that started or failed the task."""
         old = self._claims_by_key.get(task.key)
         options = [(w, request) for w, request in options if w.device not in self._claims and could_hold(task, w)]
+        if task.setback and task.setback.dead_ends:
+            options = [(w, request) for w, request in options if not self._is_left_behind(task, w)]
         if not options:
             error = refusal(self._ledger, task) if self._may_refuse and (task.setback or task.floor_bytes) else None
             return self._fail(task, error)
@@ -183,7 +186,10 @@ class Admission:
         worker, request = max(options, key=merit)
         total_bytes = request.size_bytes + task.input_bytes
         if total_bytes > worker.reach_bytes and any(
-            w.reach_bytes > 1.01 * worker.reach_bytes and w.accepting and w.device.backend == worker.device.backend
+            w.reach_bytes > 1.01 * worker.reach_bytes
+            and w.accepting
+            and w.device.backend == worker.device.backend
+            and not (task.setback and w.id in task.setback.dead_ends)
             for w in open_workers(self._ledger, task)
         ):
             return False
@@ -217,7 +223,17 @@ class Admission:
             return True
         if prospect is Prospect.EXHAUSTED and task.floor_bytes + task.input_bytes > worker.reach_bytes:
             return self._may_refuse and self._fail(task, too_large(task, task.floor_bytes, worker))
+        if prospect is Prospect.EXHAUSTED and not companions and self._has_way_out(task, worker):
+            task.setback = self._setbacks.note(task)
+            task.setback.dead_ends.update(each.id for each in worker.device.workers)
+            return False
         return self._fail(task, self._relief.verdict(worker, task, least_bytes, self._now_s))
+
+    def _has_way_out(self, task: Task, worker: Worker) -> bool:
+        return has_way_out(self._ledger, task, worker, task.floor_bytes, self.vetting.allowed(task))
+
+    def _is_left_behind(self, task: Task, worker: Worker) -> bool:
+        return task.setback is not None and worker.id in task.setback.dead_ends and self._has_way_out(task, worker)
 
     def _consider_group(self, task: Task, count: int) -> str | None:
         workers = [

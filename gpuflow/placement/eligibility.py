@@ -19,6 +19,20 @@ def could_hold(task: Task, worker: Worker) -> bool:
     return worker.device.soft or (task.floor_bytes <= worker.reach_bytes and outgrew_bytes < worker.reach_bytes)
 
 
+def has_way_out(ledger: Ledger, task: Task, here: Worker, total_bytes: int, allowed: frozenset[str] | None) -> bool:
+    """Whether another device, large enough and not yet found to be a dead end, is open to the task."""
+    dead_ends = task.setback.dead_ends if task.setback else ()
+    return any(
+        worker.device is not here.device
+        and worker.device.backend == here.device.backend
+        and worker.id not in dead_ends
+        and (allowed is None or worker.id in allowed)
+        and could_hold(task, worker)
+        and worker.reach_bytes >= total_bytes + task.input_bytes
+        for worker in ledger.workers.values()
+    )
+
+
 def devices_by_host(workers: Iterable[Worker]) -> list[list[Device]]:
     hosts: dict[tuple[str, str], dict[Device, None]] = {}
     for worker in workers:

@@ -49,6 +49,8 @@ class Setback:
     alone: bool = False
     out_of_memory_count: int = 0
     restarted_for_lock: bool = False
+    #: The workers on which no more room could be made for it.
+    dead_ends: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)

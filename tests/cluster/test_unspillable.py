@@ -1,6 +1,7 @@
 """Memory that is, or only seems to be, beyond the reach of spilling."""
 
 import asyncio
+import time
 
 import dask.array as da
 import numpy as np
@@ -9,7 +10,7 @@ from distributed import wait
 
 import gpuflow
 from gpuflow.cluster.stored import StoredResults
-from tests.cluster.tasks import block
+from tests.cluster.tasks import block, hold_until
 from tests.clusters import MB, TIMEOUT_S, attached, host_client, results
 
 
@@ -59,3 +60,28 @@ def test_an_actor_is_no_input_of_the_tasks_that_call_it(store):
         shards = [client.submit(Shard, actor=True, workers=[name], pure=False) for name in (0, 1)]
         total = client.submit(lambda shards: sum(shard.size().result(TIMEOUT_S) for shard in shards), shards)
         assert total.result(TIMEOUT_S) == 140 * MB
+
+
+def test_a_task_moves_from_a_device_that_an_actor_fills(store):
+    with host_client(2, 2) as client, attached(client, store, "100MB", probe_patience="50ms"):
+        shard, nearby = client.submit(Shard, actor=True, workers=[0]), client.submit(block, 5, workers=[0])
+        wait([shard, nearby], TIMEOUT_S)
+        assert results([client.submit(lambda _: block(50).size, nearby)]) == [50 * MB]
+
+
+def test_a_task_waits_for_a_busy_device_when_an_actor_fills_the_idle_one(store, signals):
+    with host_client(2, 2) as client, attached(client, store, "100MB", probe_patience="50ms"):
+        wait(_shard := client.submit(Shard, actor=True, workers=[0]), TIMEOUT_S)
+        busy = client.submit(hold_until, signals, 80, workers=[1])
+        signals.wait("holding")
+        needy = client.submit(gpuflow.task(peak_bytes="50MB")(lambda: block(50).size))
+        time.sleep(1.5)  # long enough for a verdict on the idle device
+        signals.set("go")
+        assert results([busy, needy]) == [80 * MB, 50 * MB]
+
+
+def test_a_task_is_refused_once_actors_fill_every_device(store):
+    with host_client(2, 2) as client, attached(client, store, "100MB", probe_patience="50ms"):
+        wait(_shards := [client.submit(Shard, actor=True, workers=[name], pure=False) for name in (0, 1)], TIMEOUT_S)
+        with pytest.raises(gpuflow.DoesNotFit, match="cannot be spilled hold 70 MB"):
+            results([client.submit(block, 50)])
