@@ -143,7 +143,7 @@ class Dispatcher:
         failures, self._failures = self._failures, []
         for failure in failures:
             self._fail(failure)
-        failures, admitted = [], {}
+        failures, admitted, has_resubmitted = [], {}, False
         for decision in placement.decide(now_s):
             match decision:
                 case Grant(lease):
@@ -161,6 +161,9 @@ class Dispatcher:
                     self._order_for(lease, "refuse", type(error).__name__, str(error), False)
                 case Spill(worker, target_bytes, keep, thorough):
                     self.order(self._fleet.members[worker.id], "spill", target_bytes, keep, thorough)
+                case Fail(Job(lease=None, guessed_inputs=[_, *_]) as job):
+                    self._resubmit_without_guesses(job)
+                    has_resubmitted = True
                 case Fail():
                     failures.append(decision)
                 case Warn(device_id, message):
@@ -169,7 +172,7 @@ class Dispatcher:
         # A worker must have a task's terms before Dask's order to run it.
         self._send_orders()
         self._is_due = False
-        if self._workers_changed or self._failures:
+        if self._workers_changed or self._failures or has_resubmitted:
             self.wake()
         if admitted:
             self.gate.admit(admitted)
@@ -195,6 +198,12 @@ class Dispatcher:
         terms = (limit_bytes, job.description.paths, device_ids, lease.watches_opaque, job.external, job.restartable)
         self._order_for(lease, "grant", *terms)
         return True
+
+    def _resubmit_without_guesses(self, job: Job) -> None:
+        """A guess is no reason to refuse a task."""
+        guessed, job.guessed_inputs = set(job.guessed_inputs), ()
+        job.inputs = {key: size for key, size in job.inputs.items() if key not in guessed}
+        self._placement.submit(job, job.ready_s)
 
     def _fail(self, failure: Fail) -> None:
         job, error = failure.task, failure.error

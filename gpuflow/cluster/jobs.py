@@ -16,6 +16,7 @@ class Result(NamedTuple):
     attempt_id: str
     device_bytes: int
     summary: ValueSummary | None
+    is_size_guessed: bool = False
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -26,6 +27,8 @@ class Job(Task):
     ready_at: float
     dependencies: list[str]
     dependency_bytes: int
+    #: The inputs whose size is only what their task left allocated, which may have been garbage or a cache.
+    guessed_inputs: Sequence[Hashable] = ()
     lease: Lease | None = None
     #: The places among its paths of those that its kind writes. What an earlier run left there is no feature.
     output_paths: Sequence[int] = ()
@@ -39,7 +42,7 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
     summaries: dict[Hashable, ValueSummary | int] = {}
     inputs: dict[Hashable, int] = {}
     nearby_bytes: dict[str, int] = {}
-    dependencies, dependency_bytes = [], 0
+    dependencies, guessed_inputs, dependency_bytes = [], [], 0
     for dependency in ts.dependencies:
         key, size_bytes = dependency.key, max(dependency.nbytes, 0)
         dependency_bytes += size_bytes
@@ -47,6 +50,8 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
             dependencies.append(result.attempt_id)
             summaries[key] = result.summary or size_bytes
             device_bytes = result.device_bytes
+            if result.is_size_guessed:
+                guessed_inputs.append(key)
         else:
             summaries[key] = size_bytes
             device_bytes = size_bytes if (dependency.type or "").startswith(_DEVICE_TYPES) else 0
@@ -75,6 +80,7 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         ready_at=now,
         dependencies=dependencies,
         dependency_bytes=dependency_bytes,
+        guessed_inputs=guessed_inputs,
     )
 
 

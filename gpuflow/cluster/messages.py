@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     output_bytes: int | None
     output_device_bytes: int
     summary: ValueSummary | None
-    #: What few attempts have: input_files, output_files, kernels, extra, and the flag device_refused.
+    #: What few attempts have: input_files, output_files, kernels, extra, and the flags device_refused and size_guessed.
     rare: dict[str, Any] | None
 
 

@@ -20,10 +20,10 @@ def outcome_of(
     measured = attempt.close()
     status = _status(attempt, event, cancelled)
     error = output_bytes = summary = None
-    device_bytes = 0
+    device_bytes, is_guess = 0, False
     peak_bytes, is_lower_bound = measured.peak_bytes, measured.peak_is_lower_bound
     if status == "ok":
-        device_bytes = stored.note_result(attempt.key, event.value, retained_bytes)
+        device_bytes, is_guess = stored.note_result(attempt.key, event.value, retained_bytes)
         summary = summarize(event.value, event.nbytes)
         output_bytes = event.nbytes
     elif not WorkerTap.succeeded(event):
@@ -32,12 +32,13 @@ def outcome_of(
         if peak_bytes is not None:
             peak_bytes, is_lower_bound = max(peak_bytes, attempt.refused_bytes), True
     rare = None
-    if attempt.input_files or attempt.output_files or measured.kernels or attempt.extra or status != "ok":
+    if attempt.input_files or attempt.output_files or measured.kernels or attempt.extra or is_guess or status != "ok":
         rare = {
             "input_files": attempt.input_files,
             "output_files": attempt.output_files,
             "kernels": measured.kernels,
             "extra": attempt.extra,
+            "size_guessed": is_guess,
             "device_refused": attempt.out_of_memory and (attempt.terms.external or attempt.backend == "cuda"),
         }
     return Outcome(

@@ -130,7 +130,8 @@ class Reports:
         self._learning.observe(job, execution.backend, outcome, duration_s, lease.estimate if lease else None)
         if outcome.status == "ok":
             if job.key in self._scheduler.tasks:
-                self.results[job.key] = Result(execution.id, outcome.output_device_bytes, outcome.summary)
+                is_guess = bool(outcome.rare and outcome.rare["size_guessed"])
+                self.results[job.key] = Result(execution.id, outcome.output_device_bytes, outcome.summary, is_guess)
             return duration_s
         if lease and self._dispatcher and outcome.rare and outcome.rare["device_refused"] and outcome.status == "oom":
             self._placement.observed(lease, Activity.BUSY, outcome.peak_bytes, time.monotonic())

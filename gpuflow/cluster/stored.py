@@ -41,14 +41,17 @@ class StoredResults:
     def close(self) -> None:
         self._tap.remove()
 
-    def note_result(self, key: Hashable, value: object, retained_bytes: int) -> int:
-        """Returns the result's device bytes. What the task left allocated stands in for an object that hides them."""
+    def note_result(self, key: Hashable, value: object, retained_bytes: int) -> tuple[int, bool]:
+        """Returns the result's device bytes, and whether they are a guess.
+
+        What the task left allocated stands in for an object that hides them.
+        """
         size_bytes = self._backend.adopt(value)
-        if not size_bytes and hasattr(value, "__dict__"):
+        if is_guess := bool(retained_bytes and not size_bytes and hasattr(value, "__dict__")):
             size_bytes = retained_bytes
         if size_bytes:
             self._note_arrived(key)
-        return size_bytes
+        return size_bytes, is_guess
 
     def note_received(self, key: Hashable) -> None:
         if key not in self._on_device and key in self._tap.resident and self._backend.adopt(self._tap.resident[key]):

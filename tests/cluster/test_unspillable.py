@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -85,3 +86,14 @@ def test_a_task_is_refused_once_actors_fill_every_device(store):
         wait(_shards := [client.submit(Shard, actor=True, workers=[name], pure=False) for name in (0, 1)], TIMEOUT_S)
         with pytest.raises(gpuflow.DoesNotFit, match="cannot be spilled hold 70 MB"):
             results([client.submit(block, 50)])
+
+
+def test_garbage_left_beside_a_small_result_does_not_refuse_its_dependents(client, store):
+    def fit(score):
+        cycle = [block(60)]
+        cycle.append(cycle)
+        return SimpleNamespace(score=score)
+
+    with attached(client, store):
+        best = client.submit(lambda fits: max(each.score for each in fits), client.map(fit, range(8)))
+        assert best.result(TIMEOUT_S) == 7
