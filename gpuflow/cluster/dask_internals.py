@@ -87,6 +87,11 @@ def rmm_pool_limit_bytes(worker: Worker) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int)), None)
 
 
+def is_read_only_once(ts: Any) -> bool:
+    """Whether this is the barrier of a P2P shuffle that is kept in memory, which forgets each part as it is read."""
+    return getattr(getattr(ts.run_spec, "spec", None), "disk", True) is False
+
+
 def _missing(server: object, owner: str, api: Mapping[str, tuple[str, ...]]) -> list[str]:
     missing = []
     for name, arguments in api.items():
@@ -401,7 +406,12 @@ class DataTap:
         self._buffer.fast.evict(key)
 
     def is_sending(self) -> bool:
-        return bool(self._worker.transfer_outgoing_count)
+        """Results to a peer or a client, or the parts of a P2P shuffle to a peer or to disk."""
+        shuffles = getattr(getattr(self._worker.plugins.get("shuffle"), "shuffle_runs", None), "_runs", ())
+        beats = (shuffle.heartbeat() for shuffle in shuffles)
+        return bool(self._worker.transfer_outgoing_count) or any(
+            beat["comm"]["memory"] or beat["disk"]["memory"] for beat in beats
+        )
 
     def _enable_spilling(self) -> None:
         """A worker without a memory limit has no buffer. It gets one that spills only when told to."""

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpuflow.cluster.dask_internals import is_read_only_once
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Estimate, Lease, Task
 from gpuflow.tasks import Description, ValueSummary, describe
@@ -60,6 +61,8 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         for holder in dependency.who_has or ():
             nearby_bytes[holder.address] = nearby_bytes.get(holder.address, 0) + size_bytes
     description = describe(ts.run_spec, summaries)
+    # A second attempt would find its part gone. Alone on the device, it meets no deadlock that would need one.
+    has_one_chance = any(map(is_read_only_once, ts.dependencies))
     return Job(
         ts.key,
         description.kind.name,
@@ -69,8 +72,8 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         resources=ts.resource_restrictions or None,
         declared_bytes=description.peak_bytes,
         least_bytes=description.least_peak_bytes,
-        exclusive=description.exclusive,
-        restartable=description.restartable,
+        exclusive=description.exclusive or has_one_chance,
+        restartable=description.restartable and not has_one_chance,
         devices=description.devices,
         external=description.external,
         # A workflow manager retries a program under a new key.

@@ -4,15 +4,17 @@ import asyncio
 import time
 from types import SimpleNamespace
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 from distributed import wait
+from distributed.shuffle import _core, _rechunk
 
 import gpuflow
 from gpuflow.cluster.stored import StoredResults
 from tests.cluster.tasks import block, hold_until
-from tests.clusters import MB, TIMEOUT_S, attached, host_client, results
+from tests.clusters import MB, TIMEOUT_S, attached, host_client, results, wait_until
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["during", "before"])
@@ -97,3 +99,36 @@ def test_garbage_left_beside_a_small_result_does_not_refuse_its_dependents(clien
     with attached(client, store):
         best = client.submit(lambda fits: max(each.score for each in fits), client.map(fit, range(8)))
         assert best.result(TIMEOUT_S) == 7
+
+
+def test_a_rechunk_that_is_kept_in_memory_loses_no_part_to_a_restart(client, store, signals, monkeypatch):
+    def convert_in_two_steps(*arguments, convert=_rechunk.convert_chunk):
+        first = block(80)
+        signals.set("converting")
+        until_s = time.monotonic() + 2  # the other part may be made to wait its turn
+        wait_until(lambda: signals.count("converting") > 1 or time.monotonic() > until_s)
+        return (first, block(60), convert(*arguments))[-1]
+
+    monkeypatch.setattr(_rechunk, "convert_chunk", convert_in_two_steps)
+    with (
+        attached(client, store, probe_patience="50ms"),
+        dask.config.set({"distributed.p2p.storage.disk": False, "array.chunk-size": 16}),
+    ):
+        columns = da.from_array(np.eye(2), chunks=(1, 2)).rechunk((2, 1), method="p2p")
+        assert client.compute(columns).result(TIMEOUT_S).tolist() == [[1, 0], [0, 1]]
+
+
+def test_the_parts_of_a_shuffle_that_wait_for_a_slow_peer_are_waited_for(client, store, monkeypatch):
+    async def send_late(*arguments, send=_core.ShuffleRun._send):
+        if not due_s:
+            due_s.append(time.monotonic() + 2.5)  # long enough for a verdict
+        await asyncio.sleep(due_s[0] - time.monotonic())
+        return await send(*arguments)
+
+    due_s = []
+    monkeypatch.setattr(_core.ShuffleRun, "_send", send_late)
+    x = da.random.default_rng(0).random((1000, 1000), chunks=(100, 1000))
+    config = {"array.chunk-size": "1MB", "distributed.p2p.comm.concurrency": 1}
+    with attached(client, store, "4MB", probe_patience="50ms"), dask.config.set(config):
+        largest = client.compute(x.rechunk((1000, 100), method="p2p").max()).result(TIMEOUT_S)
+    assert largest == x.max().compute(scheduler="sync")
