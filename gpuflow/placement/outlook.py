@@ -18,7 +18,9 @@ def is_stuck(lease: Lease, now_s: float) -> bool:
 
 
 def holds_memory(lease: Lease) -> bool:
-    return bool(lease.size_bytes or lease.task.inputs)
+    # A task that has seceded may have gathered stored results, and lets go of them only by ending.
+    may_pin_results = lease.seceded and (lease.wanted_bytes is not None or lease.ending)
+    return bool(lease.size_bytes or lease.task.inputs or may_pin_results)
 
 
 def is_progressing(lease: Lease, now_s: float) -> bool:

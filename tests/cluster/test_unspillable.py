@@ -8,7 +8,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import wait
+from distributed import wait, worker_client
 from distributed.shuffle import _core, _rechunk
 
 import gpuflow
@@ -132,3 +132,15 @@ def test_the_parts_of_a_shuffle_that_wait_for_a_slow_peer_are_waited_for(client,
     with attached(client, store, "4MB", probe_patience="50ms"), dask.config.set(config):
         largest = client.compute(x.rechunk((1000, 100), method="p2p").max()).result(TIMEOUT_S)
     assert largest == x.max().compute(scheduler="sync")
+
+
+def gather_then_allocate(signals):
+    with worker_client() as client:
+        part = client.gather(client.submit(block, 80, pure=False))
+    signals.meet("gathered", 2)
+    return part.size + block(60).size
+
+
+def test_tasks_that_pin_what_they_gathered_are_in_a_deadlock_that_a_restart_ends(client, store, signals):
+    with attached(client, store, probe_patience="50ms"):
+        assert results([client.submit(gather_then_allocate, signals, pure=False) for _ in range(2)]) == [140 * MB] * 2
