@@ -237,6 +237,13 @@ class Attempt:
         if self.terms.external:
             self.cancelled.set()
 
+    def abandon(self) -> None:
+        """Its worker is closing, so nobody is left to answer it."""
+        self.cancel()
+        if self.is_blocked:
+            self.restart("its worker closed")
+        self.lift_limit()
+
     def trim(self, floor_bytes: int) -> int | None:
         with self._lock:
             return None if self.is_blocked else self.meter.set_limit(min(floor_bytes, self.meter.limit_bytes))

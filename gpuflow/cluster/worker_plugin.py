@@ -114,10 +114,9 @@ class Agent:
         self._is_placing = False
         for attempt in self._attempts.values():
             if is_worker_closing:
-                attempt.cancel()
-                if attempt.is_blocked:
-                    attempt.restart("its worker closed")
-            attempt.lift_limit()
+                attempt.abandon()
+            else:
+                attempt.lift_limit()
         self._events += [("sampled", tuple(self._sample())), ("detached",)]
         self._flush()
         self._is_closed = True
@@ -164,6 +163,9 @@ class Agent:
                     event = await execute()
             else:
                 event = await execute()
+        except asyncio.CancelledError:  # a closing worker does this before it tears its plugins down
+            attempt.abandon()
+            raise
         finally:
             del self._attempts[key]
             self._watches.pop(attempt, None)

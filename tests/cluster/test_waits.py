@@ -123,9 +123,7 @@ def test_closing_releases_a_blocked_thread(client, store, signals, closing):
         cluster.sync(worker.close, executor_wait=False)
     else:
         cluster.sync(cluster.scheduler.close)
-    wait_until(lambda: "blocked" not in worker.active_keys)
-    if closing == "scheduler":
-        signals.wait("released")
+    signals.wait("released")
     signals.set("go")
     with dask.config.set({"distributed.comm.timeouts.connect": "1s"}), suppress(OSError):
         cluster.close()  # or it would long try to reach its scheduler
