@@ -18,7 +18,7 @@ import click
 import dask
 
 from benchmarks.harness import output_option, write_results
-from benchmarks.side_by_side.cases import GPU_SCALES
+from benchmarks.side_by_side.cases import GPU_SCALES, HOST_SCALES
 from benchmarks.side_by_side.contest import Result, contest
 from benchmarks.side_by_side.rig import Rig, Shape
 from benchmarks.side_by_side.tables import markdown
@@ -86,7 +86,7 @@ def _run_all(
     with dask.config.set(hidden), Rig(gpu_uuid, shapes) as rig:
         for done, name in enumerate(names):
             now = time.monotonic()
-            own_scale = scale * (GPU_SCALES[name] if gpu_uuid else 1)
+            own_scale = scale * (GPU_SCALES if gpu_uuid else HOST_SCALES)[name]
             deadline = now + (end - now) / (len(names) - done)
             results.append(
                 contest(rig, shapes, name, own_scale, repeats or (3 if gpu_uuid else 5), deadline, folder / name)

@@ -45,6 +45,17 @@ GPU_SCALES = {
     "products": 10.0,
     "chain": 10.0,
 }
+#: On the host: a few seconds on one core, with main tasks of 0.1 s or more. Shorter runs do not repeat to within 5%.
+HOST_SCALES = {
+    "nbody": 1.4,
+    "spiking": 1.0,
+    "shallow_water": 1.5,
+    "recordings": 2.5,
+    "svd": 3.0,
+    "training": 1.5,
+    "products": 1.45,
+    "chain": 1.5,
+}
 #: PyTorch's CPU tensors are not NumPy arrays, so a host device's capacity does not apply to them.
 UNLIMITED_ON_HOST = frozenset({"training"})
 

@@ -80,7 +80,7 @@ class GpuGauge:
 
 def release_caches(on_gpu: bool) -> None:
     """On a worker, between runs: what one run cached must not hide the next one's memory, nor crowd another cluster."""
-    gc.collect(1)
+    gc.collect(1 if on_gpu else 2)  # a GPU's time is too short for the full one
     if on_gpu and (cupy := sys.modules.get("cupy")):
         cupy.get_default_memory_pool().free_all_blocks()
     if on_gpu and (torch := sys.modules.get("torch")):

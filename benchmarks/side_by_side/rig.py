@@ -1,5 +1,6 @@
 """Clusters on one device, and one timed run of a graph on any of them."""
 
+import gc
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -92,6 +93,8 @@ class Rig:
         return outcome
 
     def _run(self, case: Case, tasks: Any, output: Hashable, client: Client) -> Outcome:
+        if not self.gpu_uuid:
+            gc.collect()  # or one run would pay for the garbage of those before it
         gauge = GpuGauge(self.gpu_uuid) if self.gpu_uuid else HostGauge(client)
         started_cpu_s, started_s = _cpu_s(client), time.perf_counter()
         future = client.get(tasks, output, sync=False)

@@ -15,9 +15,11 @@ from gpuflow.records import Row
 from gpuflow.store import History
 
 #: Fitting shares the GIL with the scheduler, so once a kind is well known it may take only this share of the time.
-_ROUTINE_SHARE = 0.02
-_WELL_KNOWN = 16
+_ROUTINE_SHARE = 0.01
+_BARELY_KNOWN, _WELL_KNOWN = 4, 16
 _LEAST_REST_S = 0.05
+#: A model that has just been fitted to its history can wait this long for attempts that bring no news.
+_REST_AFTER_HISTORY_S = 1.0
 _MOST_PENDING = 256
 #: So many kinds of the history are learned before any task asks for them.
 _PREPARED_KINDS = 32
@@ -202,6 +204,8 @@ class Learning:
             self._fit(kind)
             if not was_loading:
                 rest_until_s = time.monotonic() + max(_LEAST_REST_S, (time.thread_time() - before_s) / _ROUTINE_SHARE)
+            elif not self._routine:
+                rest_until_s = time.monotonic() + _REST_AFTER_HISTORY_S
             if (first_fit := self._first_fit) and first_fit[0] is kind:
                 self._first_fit = None
             self._on_learned()
@@ -240,7 +244,7 @@ class Learning:
 def _is_news(peak_bytes: int, estimate: Estimate | None, observed_count: int) -> bool:
     """Whether a peak should reach the model at once. Every fit delays the loop's next answer to a worker."""
     is_young = observed_count <= _WELL_KNOWN
-    if estimate is None or observed_count == 1:
+    if estimate is None or observed_count <= _BARELY_KNOWN:
         return is_young and peak_bytes > 0
     if peak_bytes > estimate.upper_bytes:
         return peak_bytes - estimate.upper_bytes > _TRIFLE_BYTES

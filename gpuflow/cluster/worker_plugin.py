@@ -28,7 +28,8 @@ from gpuflow.settings import Settings
 from gpuflow.tasks import describe
 
 #: Most tasks end sooner than this, and their start then travels with their end.
-_START_DELAY_S = 0.02
+_START_DELAY_S = 0.1
+_RELEASE_DELAY_S = 0.005
 #: Dask pauses a worker at this share of its memory limit.
 _HOST_SHARE = 0.8
 
@@ -352,7 +353,7 @@ class Agent:
             self._loop.call_soon_threadsafe(self._flush, context=self._context)
 
     def _flush_later(self) -> None:
-        self._loop.call_later(_START_DELAY_S / 4, self._flush, context=self._context)
+        self._loop.call_later(_RELEASE_DELAY_S, self._flush, context=self._context)
 
     def _flush(self) -> None:
         self._flush_is_urgent = False

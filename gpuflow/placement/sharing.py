@@ -18,8 +18,10 @@ LEAST_DURATION_S = 0.03
 #: many times the patience.
 _OVERDUE = 4
 _CROWDED_PATIENCE = 30
-#: Host tasks that keep this share of the processors busy may outnumber them by this factor, which covers their pauses.
+#: Host tasks that want this share of the processors may outnumber them by this factor, which covers their pauses.
 _SATURATED, _OVERSUBSCRIPTION = 0.55, 1.15
+#: A task that wants less of a processor than this mostly waits.
+_BUSY_SHARE = 0.5
 
 
 class _Company(NamedTuple):
@@ -46,7 +48,7 @@ class Sharing:
         self.has_advice = self._policy.learn_sharing
 
     def set_cpu_use(self, kind: str, share: float, busy_cores: float) -> None:
-        """The most of a processor that one of a kind's host tasks has wanted, and how many they keep busy together."""
+        """The most of a processor that one of a kind's host tasks has wanted, and how many they want together."""
         self._cpu_uses[kind] = (share, busy_cores)
 
     def set_slowdowns(self, hardware: Hardware, slowdowns: Mapping[tuple[str, str], float]) -> None:
@@ -60,6 +62,12 @@ class Sharing:
     def begin_round(self, now_s: float) -> None:
         self._now_s = now_s
         self._companies.clear()
+
+    def competes(self, task: Task, device: Device, *, uses_memory: bool) -> bool:
+        """A host device is also its processors, which PyTorch or plain Python can keep busy without any array."""
+        if uses_memory or device.backend != "host" or task.devices == 0:
+            return uses_memory
+        return task.kind in self._cpu_uses and self._cpu_uses[task.kind][0] >= _BUSY_SHARE
 
     def is_crowded(self, task: Task, device: Device) -> bool:
         """Whether the device already runs as many of the task's kind as pays."""
@@ -114,7 +122,7 @@ class Sharing:
                 if now_s - device.finished_s > allowance_s:
                     return _Company()
             elif lease.activity is Activity.BUSY and lease.wanted_bytes is None and is_sizeable(duration_s):
-                tasks += [lease.task] if lease.uses_device else []
+                tasks += [lease.task] if self.competes(lease.task, device, uses_memory=lease.uses_device) else []
         kinds = tuple(sorted(task.kind for task in tasks))
         return _Company(kinds, max((task.priority[:1] for task in tasks), default=()))
 

@@ -97,8 +97,9 @@ class Vetting:
                 return "read_ahead"
         if task.setback and not could_hold(task, worker):
             return "memory"
-        if self._sharing.has_advice and request.uses_device and is_sizeable(duration_s := request.duration_s):
-            return "interference" if self._hinders(task, device, duration_s or 0.0) else None
+        if self._sharing.has_advice and is_sizeable(duration_s := request.duration_s):
+            competes = self._sharing.competes(task, device, uses_memory=request.uses_device)
+            return "interference" if competes and self._hinders(task, device, duration_s or 0.0) else None
         return None
 
     def _may_queue(self, task: Task, request: Request, worker: Worker, need_bytes: int) -> bool:

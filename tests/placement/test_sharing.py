@@ -104,3 +104,15 @@ def test_host_tasks_are_limited_to_what_keeps_the_processors_busy(share, busy_co
     submit(world, "a", 8)
     world.settle()
     assert len(world.running_keys()) == running
+
+
+@pytest.mark.parametrize(("backend", "share", "running"), [("host", 1.0, 2), ("host", 0.1, 8), ("cuda", 1.0, 8)])
+def test_tasks_without_arrays_compete_only_for_a_host_devices_processors(backend, share, running):
+    world = World()
+    world.join(cores=2, backend=backend)
+    world.placement.sharing.set_limit((backend, None), "a", 2)
+    world.placement.sharing.set_cpu_use("a", share, share)
+    for number in range(8):
+        world.submit(script(f"a{number}", 0, kind="a"))
+    world.settle()
+    assert len(world.running_keys()) == running

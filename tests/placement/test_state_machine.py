@@ -147,6 +147,7 @@ class Cluster(RuleBasedStateMachine):
     def advise(self, limit, slowdown, own):
         sharing, hardware = self.world.placement.sharing, (self.traits["backend"], None)
         sharing.set_limit(hardware, KINDS[limit % 3], limit)
+        sharing.set_cpu_use(KINDS[limit % 3], 1 / slowdown, own)
         pairs = itertools.product(KINDS, KINDS)
         sharing.set_slowdowns(
             hardware, {(a, b): own if a == b else slowdown if "a" in (a, b) else 1.1 for a, b in pairs}
