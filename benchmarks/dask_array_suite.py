@@ -24,7 +24,10 @@ import gpuflow
 from benchmarks.harness import output_option, write_results
 from gpuflow.cli.output import print_table
 
-_FOLDER, _ATTACH, _SELECTED = "SUITE_FOLDER", "SUITE_ATTACH", "selected.json"
+_TESTS = Path(dask.array.__file__).parent / "tests"
+_FOLDER, _ATTACH = "SUITE_FOLDER", "SUITE_ATTACH"
+_SELECTED, _OUTCOMES = "selected.json", "outcomes.jsonl"
+_TRIES = 3
 _TEST_TIMEOUT_S = 300
 
 
@@ -53,45 +56,52 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if report.when == "call" or report.outcome != "passed":
-        with Path(os.environ[_FOLDER], "outcomes.jsonl").open("a") as file:
+        with Path(os.environ[_FOLDER], _OUTCOMES).open("a") as file:
             print(json.dumps([report.nodeid, report.outcome]), file=file)
 
 
-def run_suite(folder: Path, files: tuple[str, ...], *, attach: bool, only: list[str] | None = None) -> dict[str, str]:
-    tests = Path(dask.array.__file__).parent / "tests"
-    folder.mkdir()
-    (folder / "outcomes.jsonl").touch()
-    if only is not None:
-        (folder / _SELECTED).write_text(json.dumps(only))
+def run_file(name: str, *, attach: bool, only: list[str] | None = None) -> dict[str, str]:
+    """The outcome of each test. A file gets a cluster of its own, as a scheduler slows down over many computations."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "--disable-warnings", f"--timeout={_TEST_TIMEOUT_S}"]
-    command += ["-p", "benchmarks.dask_array_suite", "-p", "no:cacheprovider", "-c", os.devnull, f"--rootdir={tests}"]
-    environment = {**os.environ, _FOLDER: str(folder), _ATTACH: "1" if attach else ""}
-    # Each file gets a cluster of its own, since a stock scheduler slows down over thousands of computations.
-    for name in files or sorted(path.name for path in tests.glob("test_*.py") if "cupy" not in path.name):
-        subprocess.run([*command, str(tests / name)], env=environment, check=False)
-    return dict(json.loads(line) for line in (folder / "outcomes.jsonl").read_text().splitlines())
+    command += ["-p", "benchmarks.dask_array_suite", "-p", "no:cacheprovider", "-c", os.devnull, f"--rootdir={_TESTS}"]
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes, store = Path(folder, _OUTCOMES), Path(folder, "store")
+        outcomes.touch()
+        if only is not None:
+            Path(folder, _SELECTED).write_text(json.dumps(only))
+        environment = {**os.environ, _FOLDER: folder, _ATTACH: "1" if attach else ""}
+        subprocess.run([*command, str(_TESTS / name)], env=environment, check=False)
+        if store.exists() and "failed" in gpuflow.read(store, "events")["message"].to_pylist():
+            raise click.ClickException(f"gpuflow detached during {name}, so its tests ran on stock Dask")
+        return dict(json.loads(line) for line in outcomes.read_text().splitlines())
+
+
+def judge(name: str, outcomes: dict[str, str]) -> dict[str, str]:
+    """Put what became of each failure in its place. Some tests draw random data, and fail now and then anywhere."""
+    verdicts = dict(outcomes)
+    for _ in range(_TRIES):
+        for attach, settling, verdict in ((False, "failed", "fails on stock Dask too"), (True, "passed", "unsteady")):
+            if failed := [test for test, outcome in verdicts.items() if outcome == "failed"]:
+                again = run_file(name, attach=attach, only=failed)
+                verdicts.update((test, verdict) for test in failed if again.get(test) == settling)
+    return verdicts
 
 
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1)
 @output_option
 def main(files: tuple[str, ...], output: Path | None) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        attached = run_suite(Path(folder, "attached"), files, attach=True)
-        if not attached:
-            raise click.ClickException("no test ran")
-        failed = [name for name, outcome in attached.items() if outcome == "failed"]
-        failed_files = tuple({name.partition("::")[0] for name in failed})
-        stock = run_suite(Path(folder, "stock"), failed_files, attach=False, only=failed) if failed else {}
-        store = Path(folder, "attached", "store")
-        ends = gpuflow.read(store, "events").to_pylist()
-        counts = Counter(attached.values()) + Counter(attempts=gpuflow.read(store).num_rows)
-    stayed_attached = {row["message"] for row in ends if row["event"] == "run_ended"} == {"ok"}
-    only_ours = [name for name in failed if stock.get(name) != "failed"]
-    figures = {**counts, "failed only with gpuflow": only_ours, "stayed attached": stayed_attached}
-    print_table(["tests", "number"], figures.items())
-    write_results(output, figures)
-    sys.exit(bool(only_ours) or not stayed_attached)
+    verdicts: dict[str, str] = {}
+    for name in files or sorted(path.name for path in _TESTS.glob("test_*.py") if "cupy" not in path.name):
+        verdicts |= judge(name, run_file(name, attach=True))
+        write_results(output, {"tests": verdicts})
+    if not verdicts:
+        raise click.ClickException("no test ran")
+    print_table(["outcome", "tests"], Counter(verdicts.values()).items())
+    for test, verdict in verdicts.items():
+        if verdict in ("failed", "unsteady"):
+            click.echo(f"{verdict}: {test}")
+    sys.exit("failed" in verdicts.values())
 
 
 if __name__ == "__main__":

@@ -186,8 +186,9 @@ class Agent:
             self._events.append(("ended", serial, None))
         if attempt.poisoned:
             self._events.append(("poisoned", key if attempt.had_company else None))
-        # This precedes Dask's own message, so the ledger and the models know before any dependent is placed.
-        self._flush()
+        # Dask sends its own message from this coroutine's done-callback. So the report leaves in the same packet, and
+        # just ahead: the ledger and the models know before any dependent is placed.
+        self._loop.call_soon(self._flush, context=self._context)
         if cancelled:
             self._flush_later()  # its result is about to be dropped
         return event
