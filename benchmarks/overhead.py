@@ -51,6 +51,8 @@ class Cost(NamedTuple):
     wall_s: float
     scheduler_cpu_s: float
     scheduler_bytes: int
+    #: The part of the scheduler's processor time that went to Python's garbage collector.
+    collecting_s: float
 
 
 def rest(number: int, seconds: float) -> None:
@@ -91,6 +93,7 @@ def measure(case: Case, attach: bool, repeat: int) -> Cost:
     ):
         wait(client.map(abs, range(50)), _START_TIMEOUT_S)  # imports and connections
         gc.collect()
+        collecting_before_s = client.run_on_scheduler(stand_ins.collecting_s)
         began_s, cpu_before_s = time.perf_counter(), sum(scheduler.cpu_times()[:2])
         futures = client.map(rest, range(case.tasks), seconds=case.task_s, pure=False)
         _poll(futures, began_s + _RUN_TIMEOUT_S)
@@ -98,17 +101,23 @@ def measure(case: Case, attach: bool, repeat: int) -> Cost:
         if any(future.status != "finished" for future in futures):
             raise click.ClickException("a task failed")
         client.run_on_scheduler(stand_ins.drain_records)
-        return Cost(wall_s, sum(scheduler.cpu_times()[:2]) - cpu_before_s, scheduler.memory_info().rss)
+        cpu_s = sum(scheduler.cpu_times()[:2]) - cpu_before_s
+        collecting_s = client.run_on_scheduler(stand_ins.collecting_s) - collecting_before_s
+        return Cost(wall_s, cpu_s, scheduler.memory_info().rss, collecting_s)
 
 
 def compare(case: Case, repeats: int) -> dict[str, float]:
     costs = interleaved({"stock": partial(measure, case, False), "gpuflow": partial(measure, case, True)}, repeats)
     stock, ours = (Cost(*zip(*costs[name], strict=True))._asdict() for name in ("stock", "gpuflow"))  # type: ignore[arg-type]
-    added_s = [a - b for a, b in zip(ours["scheduler_cpu_s"], stock["scheduler_cpu_s"], strict=True)]
+
+    def added_us(name: str) -> float:
+        return 1e6 * statistics.median(a - b for a, b in zip(ours[name], stock[name], strict=True)) / case.tasks
+
     return {
-        **{f"{name}_ratio": median_ratio(ours[name], stock[name]) for name in Cost._fields},
+        **{f"{name}_ratio": median_ratio(ours[name], stock[name]) for name in Cost._fields[:3]},
         "stock_cpu_us_per_task": 1e6 * statistics.median(stock["scheduler_cpu_s"]) / case.tasks,
-        "added_cpu_us_per_task": 1e6 * statistics.median(added_s) / case.tasks,
+        "added_cpu_us_per_task": added_us("scheduler_cpu_s"),
+        "added_collecting_us_per_task": added_us("collecting_s"),
     }
 
 
@@ -119,7 +128,7 @@ def compare(case: Case, repeats: int) -> dict[str, float]:
 def main(repeats: int, only: tuple[str, ...], output: Path | None) -> None:
     figures = {name: compare(CASES[name], repeats) for name in only or CASES}
     print_table(
-        ["case", "wall time", "scheduler CPU", "scheduler memory", "stock µs a task", "added µs a task"],
+        ["case", "wall time", "scheduler CPU", "scheduler memory", "stock µs a task", "added", "of it GC"],
         [(name, *(f"{value:.3g}" for value in ratios.values())) for name, ratios in figures.items()],
         title="gpuflow / stock Dask",
     )

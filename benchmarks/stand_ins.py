@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import logging
 import pickle
 import resource
@@ -25,6 +26,7 @@ from gpuflow.devices import DeviceInfo
 _THREADS = 4
 _TASK_S = 1e-5
 _NONE_TYPE = pickle.dumps(type(None))
+_collecting_s = [0.0]
 
 
 def serve_scheduler(pipe: Connection) -> None:
@@ -34,7 +36,17 @@ def serve_scheduler(pipe: Connection) -> None:
             await scheduler.finished()
 
     _prepare_process()
+    gc.callbacks.append(_time_collection)
     asyncio.run(serve())
+
+
+def collecting_s() -> float:
+    """The processor time that the scheduler has spent collecting garbage."""
+    return _collecting_s[0]
+
+
+def _time_collection(phase: str, info: object) -> None:
+    _collecting_s[0] += time.thread_time() if phase == "stop" else -time.thread_time()
 
 
 def serve_workers(pipe: Connection, scheduler_address: str, stand_ins: int, folder: str) -> None:
