@@ -139,4 +139,4 @@ class StandIn:
         )
 
     def _report(self, *events: tuple[Any, ...]) -> None:
-        self._stream.send({"op": OP, "run": self._run_id, "events": events})
+        self._stream.send({"op": OP, "run": self._run_id, "events": events, "sent_at": time.time()})

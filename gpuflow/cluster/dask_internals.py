@@ -54,7 +54,6 @@ _WORKER_API = {
     "batched_send": (),
     "batched_stream.interval": (),
     "stream_handlers": (),
-    "scheduler_delay": (),
     "transfer_outgoing_count": (),
     "state.tasks": (),
     "state.data": (),

@@ -87,7 +87,7 @@ class Enlistment:
             if event == "unusable":
                 raise DeviceError(arguments[0])
             if event == "joined":
-                info, sample = DeviceInfo(**arguments[0]), Sample(*arguments[1])
+                info, sample = DeviceInfo(**arguments[0]), Sample(*arguments[1])._replace(at=time.time())
                 member = self._fleet.join(self._scheduler.workers[address], info, sample)
                 self._returning.pop(member.nanny, None)
         except GpuflowError as error:

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpuflow.cluster.clock import WorkerClock
 from gpuflow.cluster.messages import Sample
 from gpuflow.cluster.recorder import Execution, Recorder
 from gpuflow.devices import DeviceInfo
@@ -30,6 +31,7 @@ class Member:
     #: By the worker's own serial number.
     executions: dict[int, Execution] = field(default_factory=dict)
     orders: list[tuple[Any, ...]] = field(default_factory=list)
+    clock: WorkerClock = field(default_factory=WorkerClock)
     is_poisoned: bool = False
     #: Its last report has arrived.
     has_detached: bool = False

@@ -2,7 +2,7 @@
 
 The scheduler sends *orders* and a worker sends *events*: lists of tuples, each the name of a method of the other side
 followed by its arguments. Every report of events also carries the worker's resident bytes, so that a lease's end and
-its result's arrival are one step in the ledger.
+its result's arrival are one step in the ledger. A worker sends times on its own clock, and `Reports` converts them.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class Terms(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How an attempt ended. Times are on the scheduler's clock."""
+    """How an attempt ended."""
 
     status: Status
     error: str | None

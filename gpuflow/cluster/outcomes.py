@@ -13,7 +13,7 @@ _LONGEST_ERROR = 2000
 
 
 def outcome_of(
-    attempt: Attempt, event: Any, stored: StoredResults, *, cancelled: bool, span: tuple[float, float], delay_s: float
+    attempt: Attempt, event: Any, stored: StoredResults, *, cancelled: bool, span: tuple[float, float]
 ) -> Outcome:
     """Closes the attempt's meter. `span` is the worker's own timing, for a task that ran outside a thread."""
     retained_bytes = attempt.live_bytes
@@ -44,8 +44,8 @@ def outcome_of(
     return Outcome(
         status,
         error,
-        (attempt.started_at or span[0]) + delay_s,
-        (attempt.ended_at or span[1]) + delay_s,
+        attempt.started_at or span[0],
+        attempt.ended_at or span[1],
         attempt.stalled_s,
         peak_bytes,
         measured.peak_method,

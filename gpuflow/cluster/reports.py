@@ -44,7 +44,7 @@ class Reports:
         self.growths = self.spilled_bytes = 0
 
     def started(self, member: Member, serial: int, lease_id: int | None, key: Hashable, at: float) -> None:
-        lease = self._lease(lease_id)
+        lease, at = self._lease(lease_id), at + member.clock.offset_s
         job = lease.task if lease else self._job_of(key)
         if lease:
             self._placement.started(lease, max(lease.granted_s, time.monotonic() - max(0.0, time.time() - at)))
@@ -58,7 +58,10 @@ class Reports:
         if fields is None:
             self._recorder.lost(execution, "it could not be measured")
         else:
-            work_s = self._conclude(member, execution, Outcome(*fields))
+            status, error, started_at, ended_at, *rest = fields
+            offset_s = member.clock.offset_s
+            outcome = Outcome(status, error, started_at + offset_s, ended_at + offset_s, *rest)
+            work_s = self._conclude(member, execution, outcome)
         if lease := execution.lease:
             self.growths += lease.growths
             self._placement.ended(lease, time.monotonic(), work_s)
@@ -97,7 +100,7 @@ class Reports:
             self._recorder.event("spill", None, member.worker.id, member.info.device_id, bytes=size_bytes)
 
     def sampled(self, member: Member, fields: tuple[Any, ...]) -> None:
-        self._fleet.note_sample(member, Sample(*fields))
+        self._fleet.note_sample(member, Sample(fields[0] + member.clock.offset_s, *fields[1:]))
 
     def detached(self, member: Member) -> None:
         member.has_detached = True

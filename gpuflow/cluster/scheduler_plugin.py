@@ -312,7 +312,9 @@ class GpuflowPlugin(SchedulerPlugin):
 
     # Workers
 
-    def _receive(self, worker: str, run: str, events: list[Any], resident: tuple[Any, ...] | None = None) -> None:
+    def _receive(
+        self, worker: str, run: str, events: list[Any], sent_at: float, resident: tuple[Any, ...] | None = None
+    ) -> None:
         if run != self.run_id or worker not in self.scheduler.workers:
             return
         try:
@@ -321,6 +323,7 @@ class GpuflowPlugin(SchedulerPlugin):
             member = self.fleet.members.get(worker) or (self._greet(worker, *events[0]) if events else None)
             if member is None:
                 return
+            member.clock.note_report(sent_at, time.time())
             if resident:
                 self.placement.set_resident(member.worker, *resident)
             for name, *arguments in events:

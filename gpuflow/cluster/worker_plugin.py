@@ -52,7 +52,8 @@ class GpuflowWorkerPlugin(WorkerPlugin):
         except Exception as error:
             cause = str(error) if isinstance(error, errors.GpuflowError) else repr(error)
             dask_internals.listen(worker, None)
-            worker.batched_send({"op": OP, "run": self._run_id, "events": [("unusable", sendable(cause))]})
+            events = [("unusable", sendable(cause))]
+            worker.batched_send({"op": OP, "run": self._run_id, "events": events, "sent_at": time.time()})
 
     def teardown(self, worker: Worker) -> None:
         if self._agent:
@@ -155,7 +156,7 @@ class Agent:
                     other.had_company = attempt.had_company = True
         self._attempts[key] = attempt
         serial, began_at = next(self._serials), time.time()
-        self._events.append(("started", serial, terms.lease_id, key, began_at + self._worker.scheduler_delay))
+        self._events.append(("started", serial, terms.lease_id, key, began_at))
         if self._flush_due is None:
             self._flush_due = self._loop.call_later(_START_DELAY_S, self._flush, context=self._context)
         try:
@@ -176,8 +177,7 @@ class Agent:
             event = self._tap.rescheduling(key)
         cancelled = ts.state == "cancelled"
         try:
-            span, delay_s = (began_at, time.time()), self._worker.scheduler_delay
-            outcome = outcome_of(attempt, event, self._stored, cancelled=cancelled, span=span, delay_s=delay_s)
+            outcome = outcome_of(attempt, event, self._stored, cancelled=cancelled, span=(began_at, time.time()))
             self._events.append(("ended", serial, tuple(outcome)))
             if outcome.status == "ok":
                 self._finished.add(key)
@@ -315,7 +315,7 @@ class Agent:
             # This process can reuse what it has cached, but another on the same device cannot.
             self._slack_bytes = max(0, held_bytes - used_bytes) if self._shares_device else 0
         return Sample(
-            time.time() + self._worker.scheduler_delay,
+            time.time(),
             used_bytes,
             reading.free_bytes,
             held_bytes,
@@ -363,7 +363,7 @@ class Agent:
             self._flush_due = None
         if self._is_closed:
             return
-        report: dict[str, Any] = {"op": OP, "run": self._run_id, "events": self._events}
+        report: dict[str, Any] = {"op": OP, "run": self._run_id, "events": self._events, "sent_at": time.time()}
         resident_bytes = self._resident_bytes()
         if resident_bytes != self._reported_bytes or self._stored.has_moves:
             self._reported_bytes = resident_bytes
