@@ -43,7 +43,8 @@ def build(scale: float = 1.0, seed: int = 0, workdir: Path = Path()) -> list[Any
         write_block(path, rows, right_vectors)
         blocks.append(da.from_delayed(dask.delayed(read_block)(path), (rows, COLUMNS), dtype=float))
     _, values, _ = da.linalg.tsqr(da.concatenate(blocks), compute_svd=True)
-    return [dask.delayed(to_list)(values.to_delayed().item())]
+    # Dask's fusion of this graph varies from run to run, and fused tasks are kinds of their own, to be learned anew.
+    return [dask.delayed(to_list)(values.to_delayed(optimize_graph=False).item())]
 
 
 def check(results: Sequence[Any]) -> str:
