@@ -111,7 +111,8 @@ def compare(case: Case, repeats: int) -> dict[str, float]:
     stock, ours = (Cost(*zip(*costs[name], strict=True))._asdict() for name in ("stock", "gpuflow"))  # type: ignore[arg-type]
 
     def added_us(name: str) -> float:
-        return 1e6 * statistics.median(a - b for a, b in zip(ours[name], stock[name], strict=True)) / case.tasks
+        added_s: list[float] = [a - b for a, b in zip(ours[name], stock[name], strict=True)]
+        return 1e6 * statistics.median(added_s) / case.tasks
 
     return {
         **{f"{name}_ratio": median_ratio(ours[name], stock[name]) for name in Cost._fields[:3]},
