@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import dask
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from distributed import Client
 
@@ -18,6 +19,12 @@ from benchmarks.side_by_side.gauges import GpuGauge, HostGauge, release_caches
 from gpuflow.errors import ClusterError
 
 _RUN_TIMEOUT_S = 300
+#: Dask's monitors would have the clusters that wait their turn take a quarter of a core from the one that is timed.
+_QUIET = {
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.profile.enabled": False,
+}
 
 
 class Shape(NamedTuple):
@@ -47,6 +54,7 @@ class Rig:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            stack.enter_context(dask.config.set(_QUIET))
             for shape in self._shapes:
                 cluster = gpuflow.local_cluster(
                     1, shape.threads, backend=self.backend, workers_per_device=shape.processes, dashboard_address=None
