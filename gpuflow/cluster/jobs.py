@@ -1,7 +1,7 @@
 """A Dask task as the scheduler plugin knows it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuflow.cluster.dask_internals import is_read_only_once
@@ -22,11 +22,14 @@ class Result(NamedTuple):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job(Task):
-    """One spell of being ready, and the attempt that follows."""
+    """One spell of being ready, and the attempt that follows.
+
+    A whole graph may be ready at once. Each list or nested dict here adds to every full garbage collection.
+    """
 
     description: Description
     ready_at: float
-    dependencies: list[str]
+    dependencies: tuple[str, ...]
     dependency_bytes: int
     #: The inputs whose size is only what their task left allocated, which may have been garbage or a cache.
     guessed_inputs: Sequence[Hashable] = ()
@@ -35,8 +38,9 @@ class Job(Task):
     output_paths: Sequence[int] = ()
     #: It is about to fail for what an attempt already recorded.
     is_recorded: bool = False
-    #: By back end: the models' answer, and the generation of the model that gave it.
-    estimates: dict[str, tuple[int, Estimate | None]] = field(default_factory=dict)
+    #: The models' latest answer, and the back end and generation of the model that gave it.
+    estimate: Estimate | None = None
+    estimated_by: tuple[str, int] | None = None
 
 
 def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
@@ -81,9 +85,9 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         has_dependents=bool(ts.waiters),
         description=description,
         ready_at=now,
-        dependencies=dependencies,
+        dependencies=tuple(dependencies),
         dependency_bytes=dependency_bytes,
-        guessed_inputs=guessed_inputs,
+        guessed_inputs=tuple(guessed_inputs),
     )
 
 

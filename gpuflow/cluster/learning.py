@@ -101,10 +101,10 @@ class Learning:
     def estimate(self, task: Task, device: Device) -> Estimate | None:
         assert isinstance(task, Job)
         kind = self._kind(device.backend, task.kind)
-        generation, cached = kind.generation, task.estimates.get(kind.backend)
-        if cached is None or cached[0] != generation:
-            cached = task.estimates[kind.backend] = (generation, self._forecast(kind, task))
-        return self._adjusted(cached[1], task, device)
+        model = (kind.backend, kind.generation)
+        if task.estimated_by != model:
+            task.estimated_by, task.estimate = model, self._forecast(kind, task)
+        return self._adjusted(task.estimate, task, device)
 
     def observe(self, job: Job, backend: str, outcome: Outcome, duration_s: float, estimate: Estimate | None) -> None:
         """`estimate` is what the attempt was placed by."""
