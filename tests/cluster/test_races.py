@@ -34,7 +34,7 @@ def test_no_task_can_be_stolen_from_its_lease_until_gpuflow_detaches(client, sto
 
 def test_messages_that_arrive_after_their_run_disconnect_nobody(client, store):
     def send_stale_messages(run_id):
-        report = {"op": OP, "run": run_id, "events": [("warned", "late")]}
+        report = {"op": OP, "run": run_id, "events": [("warned", "late")], "sent_at": 0.0}
         orders = {"op": OP, "run": run_id, "orders": [("detach",)]}
         client.run(lambda dask_worker: dask_worker.batched_send(report))
         client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.worker_send(address, orders))
