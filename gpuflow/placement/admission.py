@@ -9,7 +9,7 @@ from gpuflow.placement import company, sizing
 from gpuflow.placement.backlog import Backlog, Queue
 from gpuflow.placement.choice import Choice
 from gpuflow.placement.decisions import Decision, Fail, Grant
-from gpuflow.placement.eligibility import could_hold, devices_by_host, has_way_out, open_workers, refusal
+from gpuflow.placement.eligibility import could_hold, devices_by_host, open_workers, refusal, ways_out
 from gpuflow.placement.ledger import Device, Lease, Ledger, Worker
 from gpuflow.placement.outlook import Claim
 from gpuflow.placement.relief import Prospect, Relief, too_large
@@ -190,6 +190,7 @@ class Admission:
             and w.accepting
             and w.device.backend == worker.device.backend
             and not (task.setback and w.id in task.setback.dead_ends)
+            and not self._relief.has_lost_its_threads(w, self._now_s)
             for w in open_workers(self._ledger, task)
         ):
             return False
@@ -230,7 +231,8 @@ class Admission:
         return self._fail(task, self._relief.verdict(worker, task, least_bytes, self._now_s))
 
     def _has_way_out(self, task: Task, worker: Worker) -> bool:
-        return has_way_out(self._ledger, task, worker, task.floor_bytes, self.vetting.allowed(task))
+        others = ways_out(self._ledger, task, worker, task.floor_bytes, self.vetting.allowed(task))
+        return any(not self._relief.has_lost_its_threads(other, self._now_s) for other in others)
 
     def _is_left_behind(self, task: Task, worker: Worker) -> bool:
         return task.setback is not None and worker.id in task.setback.dead_ends and self._has_way_out(task, worker)

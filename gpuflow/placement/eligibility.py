@@ -1,6 +1,6 @@
 """Where a task could ever run, whatever else is running now."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement.ledger import Device, Ledger, Worker
@@ -19,17 +19,20 @@ def could_hold(task: Task, worker: Worker) -> bool:
     return worker.device.soft or (task.floor_bytes <= worker.reach_bytes and outgrew_bytes < worker.reach_bytes)
 
 
-def has_way_out(ledger: Ledger, task: Task, here: Worker, total_bytes: int, allowed: frozenset[str] | None) -> bool:
-    """Whether another device, large enough and not yet found to be a dead end, is open to the task."""
+def ways_out(
+    ledger: Ledger, task: Task, here: Worker, total_bytes: int, allowed: frozenset[str] | None
+) -> Iterator[Worker]:
+    """The workers open to the task on other devices that are large enough and not yet found to be dead ends."""
     dead_ends = task.setback.dead_ends if task.setback else ()
-    return any(
-        worker.device is not here.device
+    return (
+        worker
+        for worker in ledger.workers.values()
+        if worker.device is not here.device
         and worker.device.backend == here.device.backend
         and worker.id not in dead_ends
         and (allowed is None or worker.id in allowed)
         and could_hold(task, worker)
         and worker.reach_bytes >= total_bytes + task.input_bytes
-        for worker in ledger.workers.values()
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from gpuflow.errors import GpuflowError, Stalled
 from gpuflow.placement import sizing
 from gpuflow.placement.decisions import Decision, Fail, Grow, Refuse, Restart
-from gpuflow.placement.eligibility import has_way_out
+from gpuflow.placement.eligibility import ways_out
 from gpuflow.placement.ledger import Activity, Device, Lease, Ledger
 from gpuflow.placement.outlook import Claim, holds_memory, is_progressing, leases_of
 from gpuflow.placement.relief import Prospect, Relief, too_large
@@ -135,7 +135,7 @@ class Growth:
         elif not self._restart_for_lock(waiting, holders, now_s) and (
             error := self._relief.verdict(worker, task, _wanted_bytes(first), now_s)
         ):
-            if task.restartable and has_way_out(self._ledger, task, worker, _wanted_bytes(first), task.allowed):
+            if task.restartable and any(ways_out(self._ledger, task, worker, _wanted_bytes(first), task.allowed)):
                 reason = f"no more room could be made for it on device {worker.device.id}"
                 self._restart(first, reason, now_s).dead_ends.update(each.id for each in worker.device.workers)
             else:

@@ -124,13 +124,22 @@ class Relief:
             f"{_needs(task, total_bytes)} and nothing has moved for {format_seconds(waited_s)}: "
             f"{self._holdings(worker, holders)}"
         )
-        quiet = any(lease.activity is Activity.IDLE for lease in holders)
-        if (quiet and waited_s < _QUIET_HOLDER_FACTOR * policy.stall_timeout_s) or (holders and self.anyone_works()):
+        if holders and (waited_s < max(map(self._timeout_s, holders)) or self.anyone_works()):
             if (device.id, since_s) not in self._warned:
                 self._warned.add((device.id, since_s))
                 self._decisions.append(Warn(device.id, message))
             return None
         return None if policy.wait_for_capacity and not holders else Stalled(message)
+
+    def has_lost_its_threads(self, worker: Worker, now_s: float) -> bool:
+        """Whether each has long been held by a task that waits, perhaps for the very task that needs one."""
+        lost_count = sum(
+            lease.activity is not Activity.BUSY
+            and not lease.seceded
+            and now_s - lease.activity_since_s >= self._timeout_s(lease)
+            for lease in worker.leases.values()
+        )
+        return lost_count >= worker.threads and not self.anyone_works()
 
     def anyone_works(self) -> bool:
         """Whether any task in the cluster might still end a wait."""
@@ -138,6 +147,9 @@ class Relief:
             lease.started_s is not None and lease.wanted_bytes is None and lease.activity is Activity.BUSY
             for lease in self._ledger.leases.values()
         )
+
+    def _timeout_s(self, holder: Lease) -> float:
+        return self._policy.stall_timeout_s * (_QUIET_HOLDER_FACTOR if holder.activity is Activity.IDLE else 1)
 
     def _holdings(self, worker: Worker, holders: list[Lease]) -> str:
         device = worker.device

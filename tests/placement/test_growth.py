@@ -223,3 +223,27 @@ def test_a_task_that_no_device_has_room_for_gets_its_error_even_if_one_of_them_i
     setter = world.submit(script("setter", 0, expected_mb=None, terms={"inputs": {"input": 40 * MB}}))
     world.finish()
     assert isinstance(setter.outcome, Stalled)
+
+
+def hold_only_thread(world, capacity_bytes, waits_as):
+    """A worker joins, and gives its one thread to a task that waits for "setter"."""
+    worker = world.join("other", capacity_bytes, threads=1).worker
+    world.submit(script("waiter", 0, awaits="setter", waits_as=waits_as, terms={"allowed": frozenset([worker.id])}))
+    for _ in range(3):
+        world.step()
+
+
+@pytest.mark.parametrize("waits_as", [Activity.WAITING, Activity.IDLE])
+def test_a_device_whose_threads_all_wait_is_no_way_out_of_a_dead_end(world, waits_as):
+    world.placement.set_capacity(world.placement.ledger.devices["gpu"], 100 * MB)
+    hold_only_thread(world, 200 * MB, waits_as)
+    setter = world.submit(script("setter", 130))
+    world.finish()
+    assert isinstance(setter.outcome, Stalled) and "other processes hold 100 MB" in str(setter.outcome)
+
+
+def test_a_prediction_does_not_keep_a_task_for_a_larger_device_whose_threads_all_wait(world):
+    hold_only_thread(world, 400 * MB, Activity.WAITING)
+    world.submit(script("setter", 130, expected_mb=300))
+    world.finish()
+    assert outcomes(world) == {"waiter": "ok", "setter": "ok"}
