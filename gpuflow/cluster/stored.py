@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Worker
 
-from gpuflow.cluster.dask_internals import DataTap
+from gpuflow.cluster.compat.spill import DataTap
 from gpuflow.devices import Backend
 from gpuflow.placement import Spillable
 
