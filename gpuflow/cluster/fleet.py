@@ -66,10 +66,9 @@ class Fleet:
         ours_or_free = None if sample.free_bytes is None else sample.free_bytes + (sample.held_bytes or 0)
         capacity_bytes = capacity_of(info, self._settings, ours_or_free_bytes=ours_or_free, limit_bytes=ws.memory_limit)
         soft = info.backend == "host" and self._settings.capacity_of(info.device_id) is None
-        device = Device(
-            info.device_id, capacity_bytes, info.backend, info.host, info.model, soft, info.extra.get("cores")
-        )
-        worker = Worker(ws.address, device, ws.nthreads, info.pool_limit_bytes, ws.resources)
+        device = Device(info.device_id, capacity_bytes, info.backend, info.host, info.model, soft)
+        device.cores, device.is_mig_instance = info.extra.get("cores"), info.is_mig_instance
+        worker = Worker(ws.address, device, ws.nthreads, info.pool_limit_bytes, ws.resources, info.allocation)
         worker.host_room_bytes = sample.host_room_bytes
         self._placement.add_worker(worker)
         member = self.members[ws.address] = Member(worker, info, sample, ws.nanny)

@@ -32,6 +32,9 @@ class DeviceInfo:
     #: The `peak_method` of metered tasks; None where no meter could be built, so that nothing is enforced.
     peak_method: str | None = None
     has_energy_counter: bool = False
+    is_mig_instance: bool = False
+    #: Equal for the workers of a host whose programs may use one another's devices.
+    allocation: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
 
 

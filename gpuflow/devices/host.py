@@ -16,6 +16,7 @@ from numpy._core.multiarray import get_handler_name  # type: ignore[attr-defined
 
 from gpuflow.devices import faults
 from gpuflow.devices.account import Books, PythonAccount
+from gpuflow.devices.allocation import current_allocation
 from gpuflow.devices.contract import DeviceInfo, Gate, Meter, Reading
 from gpuflow.devices.metering import UNLIMITED_BYTES, Account, AccountMeter
 from gpuflow.devices.residents import Buffer, Footprint, Residents, distinct_bytes
@@ -50,6 +51,7 @@ class HostBackend:
             extra={"cores": CPU_COUNT},
             total_bytes=psutil.virtual_memory().total,
             peak_method=None if NumpyAccount is None else "numpy_allocator",
+            allocation=current_allocation(),
         )
         # Tells this back end's arrays from those of other workers in the process, and of earlier runs.
         self._handler_name = f"gpuflow-{next(_backend_numbers)}"

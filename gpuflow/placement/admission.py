@@ -9,7 +9,7 @@ from gpuflow.placement import company, sizing
 from gpuflow.placement.backlog import Backlog, Queue
 from gpuflow.placement.choice import Choice
 from gpuflow.placement.decisions import Decision, Fail, Grant
-from gpuflow.placement.eligibility import could_hold, devices_by_host, open_workers, refusal, ways_out
+from gpuflow.placement.eligibility import allocations, could_hold, open_workers, refusal, ways_out
 from gpuflow.placement.ledger import Device, Lease, Ledger, Worker
 from gpuflow.placement.outlook import Claim
 from gpuflow.placement.relief import Prospect, Relief, too_large
@@ -238,39 +238,47 @@ class Admission:
         return task.setback is not None and worker.id in task.setback.dead_ends and self._has_way_out(task, worker)
 
     def _consider_group(self, task: Task, count: int) -> str | None:
-        workers = [
-            worker for worker in open_workers(self._ledger, task) if worker.accepting and could_hold(task, worker)
-        ]
-        hosts = [devices for devices in devices_by_host(workers) if len(devices) >= count]
-        if not hosts:
+        able = (worker for worker in open_workers(self._ledger, task) if worker.accepting and could_hold(task, worker))
+        if not (large_enough := [devices for devices in allocations(able, count) if len(devices) >= count]):
             return None if self._may_refuse and self._fail(task, refusal(self._ledger, task)) else "no_worker"
 
         def occupancy(device: Device) -> int:
             return sum(lease.uses_device for lease in device.leases.values())
 
-        groups = [sorted((d for d in devices if d not in self._claims), key=occupancy)[:count] for devices in hosts]
+        groups = [
+            {d: devices[d] for d in sorted((d for d in devices if d not in self._claims), key=occupancy)[:count]}
+            for devices in large_enough
+        ]
         group = min((g for g in groups if len(g) == count), key=lambda g: sum(map(occupancy, g)), default=None)
         if group is None:
             return "larger_task"
-        is_free = all(company.is_empty(device, self._now_s) for device in group)
-        vacant = [w for device in group for w in device.workers if w in workers and w.active_count < w.threads]
-        if is_free and (worker := max(vacant, key=lambda w: w.reach_bytes, default=None)):
-            request, companions = (
-                self.vetting.request(task, worker),
-                [each for each in group if each is not worker.device],
-            )
-            objection = self.vetting.objection(task, request, worker)
-            if objection is None:
-                self._grant(task, worker, request, companions)
-                return None
-            if objection == "memory":
-                need_bytes = min(request.size_bytes + worker.incoming_bytes_for(task), worker.reach_bytes)
-                prospect = self._relief.make_room(worker, need_bytes, task, self._now_s)
-                if prospect is not Prospect.COMING and self._try_anyway(task, request, worker, prospect, companions):
-                    return None
+        if all(company.is_empty(device, self._now_s) for device in group) and self._start_on_group(task, group):
+            return None
         for device in group:
             self._claims[device] = Claim(device.workers[0], for_all=True)
         return "exclusive"
+
+    def _start_on_group(self, task: Task, group: dict[Device, list[Worker]]) -> bool:
+        """Make room on each of these empty devices. Returns whether the task was started or failed."""
+        vacant = [w for workers in group.values() for w in workers if w.active_count < w.threads]
+        if (worker := max(vacant, key=lambda w: w.reach_bytes, default=None)) is None:
+            return False
+        request, companions = self.vetting.request(task, worker), [each for each in group if each is not worker.device]
+        if (objection := self.vetting.objection(task, request, worker)) not in (None, "memory"):
+            return False
+        # A program's size is the most that it holds on any one device, so stored results make way for that on each.
+        is_room_coming = False
+        for other in (max(group[device], key=lambda w: w.reach_bytes) for device in companions):
+            if (need_bytes := min(request.size_bytes, other.reach_bytes)) > other.room_bytes:
+                is_room_coming |= self._relief.make_room(other, need_bytes, task, self._now_s) is Prospect.COMING
+        if is_room_coming:
+            return False
+        if objection is None:
+            self._grant(task, worker, request, companions)
+            return True
+        need_bytes = min(request.size_bytes + worker.incoming_bytes_for(task), worker.reach_bytes)
+        prospect = self._relief.make_room(worker, need_bytes, task, self._now_s)
+        return prospect is not Prospect.COMING and self._try_anyway(task, request, worker, prospect, companions)
 
     def _grant(self, task: Task, worker: Worker, request: Request, companions: Iterable[Device] = ()) -> Lease:
         device, size_bytes, now_s = worker.device, request.size_bytes, self._now_s

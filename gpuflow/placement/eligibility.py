@@ -36,11 +36,17 @@ def ways_out(
     )
 
 
-def devices_by_host(workers: Iterable[Worker]) -> list[list[Device]]:
-    hosts: dict[tuple[str, str], dict[Device, None]] = {}
+def allocations(workers: Iterable[Worker], count: int) -> list[dict[Device, list[Worker]]]:
+    """Each set of devices from which one program may be given `count`, with the workers that could start it.
+
+    A MIG instance serves only alone: it is no whole GPU, and CUDA does not combine it with one.
+    """
+    found: dict[tuple[str, str, str], dict[Device, list[Worker]]] = {}
     for worker in workers:
-        hosts.setdefault((worker.device.host, worker.device.backend), {})[worker.device] = None
-    return [list(devices) for devices in hosts.values()]
+        if count == 1 or not worker.device.is_mig_instance:
+            key = worker.device.host, worker.device.backend, worker.allocation
+            found.setdefault(key, {}).setdefault(worker.device, []).append(worker)
+    return list(found.values())
 
 
 def refusal(ledger: Ledger, task: Task) -> GpuflowError | None:
@@ -52,10 +58,21 @@ def refusal(ledger: Ledger, task: Task) -> GpuflowError | None:
     if not (workers := open_workers(ledger, task)):
         return None
     count = task.devices or 1
-    if count > (most := max(map(len, devices_by_host(workers)))):
-        return ClusterError(f"task {task.key} needs {count} devices of one node; the most is {most}")
-    if any(len(devices) >= count for devices in devices_by_host(w for w in workers if could_hold(task, w))):
+    if count > (most := max(map(len, allocations(workers, count)), default=0)):
+        return ClusterError(f"task {task.key} needs {count} devices of one node; the most is {most}{_why(workers)}")
+    if any(len(devices) >= count for devices in allocations((w for w in workers if could_hold(task, w)), count)):
         return None
     need_bytes = max(task.floor_bytes, task.setback.outgrew_bytes + 1 if task.setback else 0)
-    too_small = (worker for worker in workers if not could_hold(task, worker))
+    usable = (w for each in allocations(workers, count) if len(each) >= count for own in each.values() for w in own)
+    too_small = (worker for worker in usable if not could_hold(task, worker))
     return too_large(task, need_bytes, max(too_small, key=lambda worker: worker.reach_bytes))
+
+
+def _why(workers: list[Worker]) -> str:
+    """Why a node has fewer devices to give to one program than it has."""
+    causes = []
+    if any(worker.device.is_mig_instance for worker in workers):
+        causes.append("MIG instances are not whole GPUs")
+    if len({(w.device.host, w.allocation) for w in workers}) > len({w.device.host for w in workers}):
+        causes.append("the devices of separate jobs or containers cannot be combined")
+    return f" ({'; '.join(causes)})" if causes else ""

@@ -45,6 +45,7 @@ class Device:
     soft: bool = False
     #: The processors that a host device's tasks may use.
     cores: int | None = None
+    is_mig_instance: bool = False
 
     #: The most that it has been seen to offer. It offers less while other processes hold memory.
     best_capacity_bytes: int = field(init=False, default=0)
@@ -75,6 +76,8 @@ class Worker:
     limit_bytes: int | None = None
     #: Dask's abstract resources.
     resources: Mapping[str, float] = field(default_factory=dict)
+    #: A program that it starts may use the devices of the workers on its host that have the same one.
+    allocation: str = ""
 
     accepting: bool = field(init=False, default=True)
     host_room_bytes: int | None = field(init=False, default=None)
@@ -193,10 +196,14 @@ class Ledger:
         self.unstarted: dict[int, Lease] = {}
         #: Workers whose room or load has changed since an index last looked.
         self.changed: dict[str, Worker] = {}
+        #: Devices without a worker, on which a program that another worker started still runs.
+        self._unattended: dict[str, Device] = {}
         self._lease_ids = itertools.count(1)
 
     def add_worker(self, worker: Worker) -> None:
         """Workers that share a device share the first one's `Device`."""
+        if (device := self._unattended.pop(worker.device.id, None)) is not None:
+            device.capacity_bytes, worker.device = worker.device.capacity_bytes, device
         device = worker.device = self.devices.setdefault(worker.device.id, worker.device)
         device.workers.append(worker)
         self.workers[worker.id] = worker
@@ -212,6 +219,8 @@ class Ledger:
         worker.device.workers.remove(worker)
         if not worker.device.workers:
             del self.devices[worker.device.id]
+            if worker.device.leases:
+                self._unattended[worker.device.id] = worker.device
 
     def set_capacity(self, device: Device, capacity_bytes: int) -> None:
         device.capacity_bytes = capacity_bytes
@@ -285,6 +294,10 @@ class Ledger:
         for each in (worker.device, *lease.companions):
             del each.leases[lease.id]
             each.solitary_count -= lease.solitary
+        for each in lease.companions:
+            self.touch(each)
+            if not each.leases:
+                self._unattended.pop(each.id, None)
         self._commit(worker, -lease.size_bytes)
 
     def touch(self, device: Device) -> None:
@@ -304,6 +317,9 @@ class Ledger:
         for device in self.devices.values():
             assert device.committed_bytes == sum(worker.committed_bytes for worker in device.workers)
             assert device.solitary_count == sum(lease.solitary for lease in device.leases.values())
+        assert all(device.leases and not device.workers for device in self._unattended.values())
+        known = self.devices | self._unattended
+        assert all(known[each.id] is each for lease in self.leases.values() for each in lease.companions)
         assert len(self.leases) == sum(len(worker.leases) for worker in self.workers.values())
 
     def _commit(self, worker: Worker, change_bytes: int) -> None:

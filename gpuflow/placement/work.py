@@ -73,7 +73,7 @@ class Task:
     least_bytes: int | None = None
     exclusive: bool = False
     restartable: bool = True
-    #: None is a share of one device, 0 is no device, and more is that many whole devices of one host.
+    #: None is a share of one device, 0 is no device, and more is that many whole devices of one allocation.
     devices: int | None = None
     #: An external program, whose memory is opaque and belongs to a process of its own.
     external: bool = False

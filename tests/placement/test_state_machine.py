@@ -13,7 +13,7 @@ from gpuflow.placement import Activity, Estimate, Grant, Grow
 from tests.placement.world import MB, Script, World
 
 STEPS = int(os.environ.get("GPUFLOW_TEST_STEPS", 3000))
-CAPACITIES = {"small": 100 * MB, "large": 200 * MB, "twin": 200 * MB}
+CAPACITIES = {"small": 100 * MB, "large": 200 * MB, "twin": 200 * MB, "slice": 200 * MB}
 KINDS = ("a", "b", "c")
 
 any_index = st.integers(0, 63)
@@ -59,25 +59,53 @@ class Cluster(RuleBasedStateMachine):
             for lease in (each.lease for each in decisions if isinstance(each, Grant | Grow)):
                 if lease.worker.committed_bytes > before[lease.worker] and not lease.worker.device.soft:
                     assert lease.worker.room_bytes >= 0 and not lease.overdrawn_bytes
+            for lease in (each.lease for each in decisions if isinstance(each, Grant)):
+                self.check_whole_devices(lease)
             return decisions
 
         return decide_and_check_fit
 
-    @initialize(backend=st.sampled_from(["host", "cuda", "soft"]), threads=st.sampled_from([8, 2, 1]))
-    def begin(self, backend, threads):
+    def check_whole_devices(self, lease):
+        """By the devices' names, which outlast their workers."""
+
+        def names(lease):
+            return {device.id for device in (lease.worker.device, *lease.companions)}
+
+        if lease.task.devices == 2:
+            assert len(names(lease)) == 2 and "slice" not in names(lease)
+            assert lease.worker.allocation in {worker.allocation for worker in lease.companions[0].workers}
+        for other in self.world.placement.ledger.leases.values():
+            if other.companions and other.id < lease.id and lease.uses_device:
+                assert not names(other) & names(lease)
+
+    @initialize(
+        backend=st.sampled_from(["host", "cuda", "soft"]), threads=st.sampled_from([8, 2, 1]), has_twin=st.booleans()
+    )
+    def begin(self, backend, threads, has_twin):
         self.traits = {"backend": "host", "soft": True} if backend == "soft" else {"backend": backend}
         self.join("large", threads, None)
+        if has_twin:
+            self.join("twin", threads, None)
 
     @rule(
         device=st.sampled_from(list(CAPACITIES)),
         threads=st.sampled_from([8, 2, 1]),
         pool_bytes=st.sampled_from([None, None, None, 80 * MB]),
+        allocation=st.sampled_from(["", "", "another job"]),
     )
-    def join(self, device, threads, pool_bytes):
+    def join(self, device, threads, pool_bytes, allocation=""):
         if len(self.world.nodes) < 4:
             pool_bytes = pool_bytes if self.traits["backend"] == "cuda" else None
-            node = self.world.join(device, CAPACITIES[device], threads, pool_bytes, **self.traits)
+            traits = {**self.traits, "is_mig_instance": device == "slice"}
+            node = self.world.join(device, CAPACITIES[device], threads, pool_bytes, allocation, **traits)
             self.least_reach_bytes = min(self.least_reach_bytes, node.worker.reach_bytes)
+
+    @rule(index=any_index)
+    def restart_beside_a_program(self, index):
+        leases = self.world.placement.ledger.leases.values()
+        if worker := pick((w for lease in leases for device in lease.companions for w in device.workers), index):
+            self.world.lose(self.world.nodes[worker.id])
+            self.join(worker.device.id, worker.threads, worker.limit_bytes, worker.allocation)
 
     @rule(
         steps=st.lists(sizes, min_size=1, max_size=3).map(tuple),

@@ -96,9 +96,10 @@ class World:
 
     # The scheduler's side
 
-    def join(self, device_id="gpu", capacity_bytes=200 * MB, threads=8, limit_bytes=None, **device):
+    def join(self, device_id="gpu", capacity_bytes=200 * MB, threads=8, limit_bytes=None, allocation="", **device):
         self._joined += 1
         worker = Worker(f"w{self._joined}", Device(device_id, capacity_bytes, **device), threads, limit_bytes)
+        worker.allocation = allocation
         self.placement.add_worker(worker)
         node = self.nodes[worker.id] = Node(worker)
         return node

@@ -13,6 +13,7 @@ import cupy
 from cupy.cuda import runtime
 
 from gpuflow.devices import faults, nvml
+from gpuflow.devices.allocation import current_allocation
 from gpuflow.devices.contract import DeviceInfo, Gate, Meter, Reading
 from gpuflow.devices.cuda.allocator import Allocator
 from gpuflow.devices.cuda.holdings import Holdings
@@ -77,6 +78,8 @@ class CudaBackend:
             pool_limit_bytes=min(filter(None, (*limits, cupy.get_default_memory_pool().get_limit())), default=None),
             peak_method=PEAK_METHOD,
             has_energy_counter=self._sensors.energy_j() is not None,
+            is_mig_instance=gpu.uuid.startswith("MIG-"),
+            allocation=current_allocation(),
             extra={
                 "upstream": self.allocator.upstream_name,
                 "mps": self._sensors.has_mps_clients(),
