@@ -27,8 +27,8 @@ _GPM_METRICS = {
 #: NVML wants its two samples more than 0.1 s apart.
 _GPM_INTERVAL_S = 0.2
 
-#: What a device or driver lacks for good, which is no failure.
-_ABSENT = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
+#: How NVML says that a device or driver lacks a counter. It may also say so in passing, of one that it has.
+_ABSENT = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_NoPermission)
 
 
 class NoDriver(DeviceError):
@@ -50,6 +50,8 @@ class Gpu:
     card_uuid: str = ""
     #: None unless it is a card in MIG mode, where only its instances can compute.
     instances: "tuple[Gpu, ...] | None" = None
+    #: Only one process at a time may have a context on it. False where NVML does not tell.
+    is_exclusive_process: bool = False
 
     @property
     def is_instance(self) -> bool:
@@ -92,7 +94,9 @@ def _card(index: int) -> Gpu:
         model = _or_none(lambda: pynvml.nvmlDeviceGetName(handle))
         total_bytes = _or_none(lambda: int(pynvml.nvmlDeviceGetMemoryInfo(handle).total))
         own_uuid = pynvml.nvmlDeviceGetUUID(handle)
-        return Gpu(own_uuid, index, bus_id, model, capability, total_bytes, handle, uuid, instances)
+        mode = _or_none(lambda: pynvml.nvmlDeviceGetComputeMode(handle))
+        is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+        return Gpu(own_uuid, index, bus_id, model, capability, total_bytes, handle, uuid, instances, is_exclusive)
 
     if _or_none(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0]) != pynvml.NVML_DEVICE_MIG_ENABLE:
         return describe(handle)
@@ -113,7 +117,7 @@ def _or_none(query: Callable[[], T]) -> T | None:
 
 
 class Sensors:
-    """One GPU's counters. One that it lacks reads as None; one that fails warns once, too, and is tried again.
+    """One GPU's counters. One that it lacks reads as None; one that fails warns once, too. Both are tried again.
 
     A GPU without a handle, which only CUDA knows of, lacks them all.
     """
@@ -122,10 +126,11 @@ class Sensors:
         self._gpu = gpu
         self._warn = warn
         self._has_warned = False
-        self._absent: set[str] = set()
+        self._has_worked: set[str] = set()
+        self._unread: set[str] = set()
         if gpu.is_instance:
             # These belong to the whole card, which other people's instances share.
-            self._absent |= {"power", "energy", "utilisation", "activity"}
+            self._unread |= {"power", "energy", "utilisation", "activity"}
         self._gpm_lock = threading.Lock()
         self._gpm_samples: list[Any] = []
         self._gpm_sampled_at_s: float | None = None
@@ -159,7 +164,7 @@ class Sensors:
 
     def close(self) -> None:
         with self._gpm_lock:
-            self._absent.add("activity")
+            self._unread.add("activity")
             while self._gpm_samples:
                 _or_none(lambda: pynvml.nvmlGpmSampleFree(self._gpm_samples.pop()))
 
@@ -167,17 +172,18 @@ class Sensors:
         return _or_none(lambda: pynvml.nvmlDeviceGetMPSComputeRunningProcesses(self._gpu.handle)) or []
 
     def _read(self, counter: str, query: Callable[[Any], T]) -> T | None:
-        if counter in self._absent or self._gpu.handle is None:
+        if counter in self._unread or self._gpu.handle is None:
             return None
         try:
-            return query(self._gpu.handle)
-        except (*_ABSENT, pynvml.NVMLError_NoPermission):
-            self._absent.add(counter)
+            value = query(self._gpu.handle)
         except Exception as error:
-            if not self._has_warned:
+            is_lacking = isinstance(error, _ABSENT) and counter not in self._has_worked
+            if not (is_lacking or self._has_warned):
                 self._has_warned = True
                 self._warn(f"NVML cannot read the {counter} of {self._gpu.uuid} ({error}); it is recorded as unknown")
-        return None
+            return None
+        self._has_worked.add(counter)
+        return value
 
     def _read_gpm(self, handle: Any) -> dict[str, float]:
         now_s, previous_s = time.monotonic(), self._gpm_sampled_at_s
