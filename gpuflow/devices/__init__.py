@@ -4,7 +4,7 @@ from gpuflow.devices.contract import Aborted, Backend, DeviceInfo, Gate, Measure
 from gpuflow.devices.diagnosis import diagnose
 from gpuflow.devices.discovery import process_memory_bytes, visible_gpus
 from gpuflow.devices.energy import EnergyAccount
-from gpuflow.devices.faults import looks_out_of_memory
+from gpuflow.devices.faults import looks_out_of_memory, may_be_out_of_memory, may_look_out_of_memory
 from gpuflow.devices.opening import open_backend
 
 __all__ = [
@@ -18,6 +18,8 @@ __all__ = [
     "Reading",
     "diagnose",
     "looks_out_of_memory",
+    "may_be_out_of_memory",
+    "may_look_out_of_memory",
     "open_backend",
     "process_memory_bytes",
     "visible_gpus",
