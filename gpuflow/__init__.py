@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpuflow.cluster.attachment import Run, attach
     from gpuflow.cluster.programs import command
     from gpuflow.cluster.running import array_module
+    from gpuflow.devices.driver import enable_driver_meter
     from gpuflow.errors import DoesNotFit
     from gpuflow.experiments.distribution import distribute
     from gpuflow.experiments.sweeps import sweep
@@ -27,6 +28,7 @@ __all__ = [
     "attach",
     "command",
     "distribute",
+    "enable_driver_meter",
     "local_cluster",
     "models",
     "planning",
@@ -42,6 +44,7 @@ _MODULE_OF = {
     "attach": "cluster.attachment",
     "command": "cluster.programs",
     "distribute": "experiments.distribution",
+    "enable_driver_meter": "devices.driver",
     "local_cluster": "launch.local",
     "read": "store",
     "sweep": "experiments.sweeps",

@@ -118,6 +118,7 @@ class Settings:
     sharing: str = _key("learned", _one_of("learned", "memory"))
     objective: str = _key("time", _one_of("time", "energy", "balanced"))
     watts: Mapping[str, tuple[float, float]] | None = _key(None, _watts)
+    driver_meter: bool = _key(True, _flag)
     kernels: bool = _key(False, _flag)
     wait_for_capacity: bool = _key(False, _flag)
     probe_patience_s: float = _key(1.0, parse_seconds)

@@ -15,6 +15,7 @@ _SUMMARIES = {
     "run": "Run a Dask script with gpuflow attached.",
     "launch": "Run a Dask script on every node of a Slurm job.",
     "doctor": "Show the devices, budgets and methods found here.",
+    "env": "Print what makes your own workers load the driver meter.",
     "calibrate": "Measure this hardware with micro-benchmarks.",
     "runs": "List the runs in a store.",
     "show": "Summarise a run by function.",

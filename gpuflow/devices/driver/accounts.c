@@ -1,0 +1,227 @@
+/* Whose allocation it is, and waiting at that account's limit. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "meter.h"
+
+#define SECOND_NS 1000000000LL
+/* A library may hold a lock around the allocation that the worker's event loop then needs. Nothing but a refusal ends
+ * that, so one follows when the loop has been silent for this long. */
+#define SILENCE_NS (5 * SECOND_NS)
+#define SHORTEST_PAUSE_NS 50000
+#define LONGEST_PAUSE_NS 5000000
+
+struct account gpuflow_unattributed = {.limit_bytes = UNLIMITED_BYTES, .share_count = 1};
+/* When the event loop of this process's worker last ran. 0 where nobody keeps it. */
+EXPORTED _Atomic int64_t gpuflow_heartbeat_ns;
+/* In a worker, the account of the threads that have none of their own. NULL in any other process. */
+EXPORTED struct account *_Atomic gpuflow_slot;
+
+static __thread struct account *thread_account;
+
+static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct payer joined;
+static int joined_file = -1;
+
+/* Returns the account that the calling thread had. */
+EXPORTED struct account *gpuflow_bind_thread(struct account *account) {
+    struct account *previous = thread_account;
+    thread_account = account;
+    return previous;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND_NS + now.tv_nsec;
+}
+
+static void raise_to(_Atomic int64_t *value, int64_t least) {
+    int64_t seen = *value;
+    while (seen < least && !atomic_compare_exchange_weak(value, &seen, least)) {}
+}
+
+/* ---- Programs, and the processes that a task starts ---- */
+
+/* The kernel drops the lock when this process ends or executes another program, however that comes about. */
+static struct share *take_share(struct account *account, int file) {
+    for (int index = 1; index < MAX_SHARES; index++) {
+        struct flock lock = {.l_type = F_WRLCK, .l_start = index, .l_len = 1};
+        if (fcntl(file, F_SETLK, &lock) == 0) {
+            account->shares[index].reserved_bytes = account->shares[index].held_bytes = 0;
+            raise_to(&account->share_count, index + 1);
+            return &account->shares[index];
+        }
+    }
+    return NULL;
+}
+
+/* A process that ended beside this one may not have been written off yet, and would count in the peak. */
+static void write_off_the_dead(struct account *account, int file, struct share *own) {
+    for (int index = 1; index < account->share_count; index++) {
+        struct flock lock = {.l_type = F_WRLCK, .l_start = index, .l_len = 1};
+        if (&account->shares[index] != own && fcntl(file, F_SETLK, &lock) == 0) {
+            account->shares[index].reserved_bytes = account->shares[index].held_bytes = 0;
+            lock.l_type = F_UNLCK;
+            fcntl(file, F_SETLK, &lock);
+        }
+    }
+}
+
+static void join(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size != sizeof(struct account)) return;
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    if (file < 0) return;
+    struct account *account = mmap(NULL, sizeof *account, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    struct share *share = NULL;
+    if (account != MAP_FAILED && account->format == ACCOUNT_FORMAT && !account->is_closed)
+        share = take_share(account, file);
+    if (share) {
+        write_off_the_dead(account, file, share);
+        joined = (struct payer){account, share};
+        joined_file = file;
+        return;
+    }
+    if (account != MAP_FAILED) munmap(account, sizeof *account);
+    close(file);
+}
+
+static struct payer joined_payer(void) {
+    pthread_mutex_lock(&join_lock);
+    if (joined.account && joined.account->is_closed) {
+        /* A process of a pool serves one task after another. The old page stays mapped for calls under way. */
+        gpuflow_disown(joined.account);
+        close(joined_file);
+        joined = (struct payer){0};
+    }
+    const char *path = joined.account ? NULL : getenv("GPUFLOW_ACCOUNT");
+    if (path) join(path);
+    struct payer payer = joined;
+    pthread_mutex_unlock(&join_lock);
+    return payer;
+}
+
+static void start_afresh(void) {
+    join_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    joined = (struct payer){0};
+    gpuflow_slot = thread_account = NULL;
+    gpuflow_heartbeat_ns = 0;
+    forget_blocks();
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void) { pthread_atfork(NULL, NULL, start_afresh); }
+
+struct payer current_payer(void) {
+    struct account *account = thread_account ? thread_account : gpuflow_slot;
+    if (account) return (struct payer){account, account->shares};
+    struct payer payer = joined_payer();
+    return payer.account ? payer : (struct payer){&gpuflow_unattributed, gpuflow_unattributed.shares};
+}
+
+/* ---- Waiting ---- */
+
+/* The worker's Python code must run while a thread of its process waits. Some libraries allocate with the GIL held. */
+static void *release_gil(void) {
+    int (*is_initialized)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+    int (*holds_gil)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    void *(*save_thread)(void) = dlsym(RTLD_DEFAULT, "PyEval_SaveThread");
+    return gpuflow_slot && is_initialized && is_initialized() && holds_gil() ? save_thread() : NULL;
+}
+
+static void restore_gil(void *thread_state) {
+    if (thread_state) ((void (*)(void *))dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"))(thread_state);
+}
+
+/* False once the worker is gone. */
+static bool ring(const struct account *account) {
+    struct stat status;
+    if (stat(account->bell, &status) != 0 || !S_ISFIFO(status.st_mode)) return false;
+    int pipe = open(account->bell, O_RDWR | O_NONBLOCK | O_CLOEXEC); /* as a reader too, it cannot get SIGPIPE */
+    if (pipe < 0) return false;
+    (void)!write(pipe, "", 1);
+    close(pipe);
+    return true;
+}
+
+static bool is_worker_silent(int64_t since_ns) {
+    int64_t beat_ns = gpuflow_heartbeat_ns;
+    return beat_ns && now_ns() - (beat_ns > since_ns ? beat_ns : since_ns) > SILENCE_NS;
+}
+
+/* The thread does nothing until the answer, so that the worker judges a request that still stands. */
+static bool is_answered(struct account *account, int64_t size_bytes) {
+    int64_t answers = account->answers, asked_at_ns = now_ns(), rung_at_ns = 0;
+    long pause_ns = SHORTEST_PAUSE_NS;
+    bool can_answer = true;
+    raise_to(&account->request_bytes, size_bytes);
+    void *thread_state = release_gil();
+    while (can_answer && account->answers == answers && !account->is_closed) {
+        if (now_ns() - rung_at_ns > SECOND_NS) {
+            rung_at_ns = now_ns();
+            can_answer = ring(account) && !is_worker_silent(asked_at_ns);
+        }
+        nanosleep(&(struct timespec){.tv_nsec = pause_ns}, NULL);
+        if (pause_ns < LONGEST_PAUSE_NS) pause_ns += pause_ns / 4;
+    }
+    atomic_compare_exchange_strong(&account->request_bytes, &size_bytes, 0);
+    restore_gil(thread_state);
+    return can_answer;
+}
+
+static int64_t used_bytes(const struct account *account) {
+    int64_t total_bytes = account->other_bytes;
+    for (int index = 0; index < account->share_count; index++) total_bytes += account->shares[index].reserved_bytes;
+    return total_bytes;
+}
+
+static bool try_to_reserve(struct payer payer, int64_t size_bytes) {
+    if (used_bytes(payer.account) + size_bytes > payer.account->limit_bytes) return false;
+    /* Of two that pass the first test at once, at least one fails the second. */
+    payer.share->reserved_bytes += size_bytes;
+    if (used_bytes(payer.account) <= payer.account->limit_bytes) return true;
+    payer.share->reserved_bytes -= size_bytes;
+    return false;
+}
+
+bool reserve(struct payer payer, int64_t size_bytes) {
+    struct account *account = payer.account;
+    if (size_bytes < 0 || size_bytes > UNLIMITED_BYTES / 2) return false; /* no device is that large */
+    while (!try_to_reserve(payer, size_bytes)) {
+        gpuflow_trim_pools();
+        if (!is_answered(account, size_bytes)) return false;
+        if (account->refused_bytes && size_bytes >= account->refused_bytes) return false;
+    }
+    return true;
+}
+
+void confirm(struct payer payer, int64_t size_bytes) {
+    struct account *account = payer.account;
+    payer.share->held_bytes += size_bytes;
+    raise_to(&account->peak_bytes, used_bytes(account));
+    account->allocated_at_ns = now_ns();
+    if (account != thread_account) account->has_helpers = true;
+}
+
+bool ask_for_caches(struct payer payer) {
+    gpuflow_trim_pools();
+    /* The worker empties them before it looks at any request. */
+    return payer.account->bell[0] && is_answered(payer.account, 1);
+}
+
+/* For blocks that the worker's Python code carves out of a pool on behalf of a thread that has no account. */
+EXPORTED bool gpuflow_charge(uint64_t key, int64_t size_bytes) {
+    struct payer payer = current_payer();
+    if (!reserve(payer, size_bytes)) return false;
+    record_block(SUBALLOCATED, key, size_bytes, payer, NULL);
+    return true;
+}
+
+EXPORTED void gpuflow_credit(uint64_t key) { end_free(begin_free(SUBALLOCATED, key), true); }

@@ -1,0 +1,186 @@
+"""The worker's side of the driver meter: its accounts, and answering the allocations that wait at their limits."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Self
+
+from gpuflow.devices.metering import UNLIMITED_BYTES
+
+PEAK_METHOD = "driver_meter"
+#: Names the account of a process that is no worker.
+ACCOUNT_VARIABLE = "GPUFLOW_ACCOUNT"
+
+_FORMAT = int.from_bytes(b"gpuflow1", "little")
+_MAX_SHARES = 240
+_NUMBERS = (
+    "format limit_bytes other_bytes answers refused_bytes is_closed "
+    "peak_bytes request_bytes allocated_at_ns has_helpers share_count"
+)
+
+
+class _Share(ctypes.Structure):
+    _fields_ = (("reserved_bytes", ctypes.c_int64), ("held_bytes", ctypes.c_int64))
+
+
+class Page(ctypes.Structure):
+    """`struct account` of meter.h, which explains each field."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _NUMBERS.split()),
+        ("bell", ctypes.c_char * 64),
+        ("shares", _Share * _MAX_SHARES),
+    )
+
+
+class DriverAccount:
+    """One attempt's allocations, in this process and in any that is given `path`.
+
+    A call into the meter may still hold a closed account's address, so its page is never unmapped, only used again.
+    """
+
+    def __init__(self) -> None:
+        self.file = os.memfd_create("gpuflow-account")
+        os.ftruncate(self.file, ctypes.sizeof(Page))
+        self.page = Page.from_buffer(mmap.mmap(self.file, ctypes.sizeof(Page)))
+        self.page.format, self.page.bell, self.page.share_count = _FORMAT, _bell(os.getpid()).encode(), 1
+        self.address = ctypes.addressof(self.page)
+        self.path = path_of(self.file)
+        self._own = self.page.shares[0]
+        self._make_room: Callable[[int], bool] = lambda _: True
+        self._answering = threading.Lock()
+
+    @classmethod
+    def open(cls, limit_bytes: int, make_room: Callable[[int], bool]) -> Self:
+        """`make_room` is called in a thread of its own with the size of an allocation that waits. False refuses it."""
+        with _lock:
+            account = next((each for each in _closed if each._is_idle()), None) or cls()
+            _closed.discard(account)
+            page = account.page
+            page.peak_bytes = page.other_bytes = page.request_bytes = page.refused_bytes = 0
+            page.allocated_at_ns = page.has_helpers = page.is_closed = 0
+            page.limit_bytes, page.share_count, account._make_room = limit_bytes, 1, make_room
+            _open.add(account)
+        return account  # type: ignore[return-value]
+
+    def close(self) -> None:
+        """Whatever still allocates for it goes on without a limit."""
+        self.page.limit_bytes, self.page.refused_bytes, self.page.is_closed = UNLIMITED_BYTES, 0, True
+        self.page.answers += 1
+        self._make_room = lambda _: True
+        with _lock:
+            _open.discard(self)
+            _closed.add(self)
+
+    @property
+    def used_bytes(self) -> int:
+        if (count := self.page.share_count) == 1:
+            return int(self._own.reserved_bytes)
+        return sum(share.reserved_bytes for share in self.page.shares[:count])
+
+    def held_elsewhere_bytes(self) -> int:
+        """By other processes than this."""
+        return sum(share.held_bytes for share in self.page.shares[1 : self.page.share_count])
+
+    def count_processes(self) -> int:
+        """How many other processes are alive on it. What the dead held is written off."""
+        alive = 0
+        for index in range(1, self.page.share_count):
+            try:
+                fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+            except OSError:
+                alive += 1
+                continue
+            self.page.shares[index].reserved_bytes = self.page.shares[index].held_bytes = 0
+            fcntl.lockf(self.file, fcntl.LOCK_UN, 1, index)
+        return alive
+
+    def _is_idle(self) -> bool:
+        return not (self._answering.locked() or self.count_processes() or self._own.reserved_bytes)
+
+    def _answer(self) -> None:
+        page = self.page
+        while page.request_bytes and not page.is_closed and self._answering.acquire(blocking=False):
+            size_bytes, has_room = page.request_bytes, False
+            try:
+                self.count_processes()
+                has_room = not size_bytes or self._make_room(size_bytes)
+            finally:
+                page.refused_bytes = 0 if has_room or page.is_closed else size_bytes
+                page.request_bytes = 0
+                page.answers += 1
+                self._answering.release()
+
+
+_lock = threading.Lock()
+_open: set[DriverAccount] = set()
+_closed: set[DriverAccount] = set()
+# A fork shares the pages with its parent, and must not use them as its own.
+os.register_at_fork(after_in_child=_closed.clear)
+
+
+def path_of(file: int) -> str:
+    """Only this user's processes can open it, and it is gone when this process is."""
+    return f"/proc/{os.getpid()}/fd/{file}"
+
+
+@cache
+def _bell(_pid: int) -> str:
+    ear, mouth = os.pipe()
+
+    def listen() -> None:
+        while os.read(ear, 4096):
+            with _lock:
+                waiting = [each for each in _open if each.page.request_bytes and not each._answering.locked()]
+            for account in waiting:
+                threading.Thread(target=account._answer, name="gpuflow-request", daemon=True).start()
+
+    threading.Thread(target=listen, name="gpuflow-bell", daemon=True).start()
+    return path_of(mouth)
+
+
+class DriverMeter:
+    """The meter that this process has loaded in place of the driver."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        def function(name: str, result: type | None, *arguments: type) -> Callable[..., int]:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"gpuflow_{name}", library))
+
+        address, number = ctypes.c_void_p, ctypes.c_int64
+        #: Charges the calling thread's allocations to the account at an address, or with None to the slot. Returns
+        #: the previous one. It keeps the GIL, which would take longer to win back than the call takes.
+        self.bind_thread = ctypes.PYFUNCTYPE(address, address)(("gpuflow_bind_thread", library))
+        self.disown = function("disown", None, address)
+        self.charge = function("charge", ctypes.c_bool, number, number)
+        self.credit = function("credit", None, number)
+        self.held_bytes = function("held_bytes", number)
+        self.trim_pools = function("trim_pools", None)
+        self.slot = address.in_dll(library, "gpuflow_slot")
+        self.device = ctypes.c_int.in_dll(library, "gpuflow_device")
+        self._heartbeat_ns = number.in_dll(library, "gpuflow_heartbeat_ns")
+        self._unattributed = Page.in_dll(library, "gpuflow_unattributed")
+        #: For what belongs to no running task.
+        self.unattributed = ctypes.addressof(self._unattributed)
+        self._upstream = Page(limit_bytes=UNLIMITED_BYTES, share_count=1)
+        #: For the pools from which the meter by thread draws, which charges their blocks itself.
+        self.upstream = ctypes.addressof(self._upstream)
+
+    def unattributed_bytes(self) -> int:
+        return int(self._unattributed.shares[0].held_bytes)
+
+    def beat(self, *, is_last: bool = False) -> None:
+        self._heartbeat_ns.value = 0 if is_last else time.monotonic_ns()
+
+
+@cache
+def loaded_meter() -> DriverMeter | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return DriverMeter(library) if hasattr(library, "gpuflow_slot") else None

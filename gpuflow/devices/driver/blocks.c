@@ -1,0 +1,175 @@
+/* Which account pays for each live allocation. The lock is never held across a call to the driver, or a wait. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <search.h>
+#include <stdlib.h>
+
+#include "meter.h"
+
+struct block {
+    enum block_kind kind;
+    uint64_t key;
+    int64_t size_bytes;
+    struct payer payer;
+    void *context;
+    /* Of a physical block, its handles and mappings. Of a mapping, the handle that it maps. */
+    int64_t references;
+    uint64_t handle;
+    struct block *previous, *next;
+};
+
+_Atomic int64_t direct_bytes;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* Every block is in both: the tree to be found, the list to be walked. */
+static void *tree;
+static struct block *list;
+
+static int compare(const void *left, const void *right) {
+    const struct block *a = left, *b = right;
+    return a->kind != b->kind ? (int)a->kind - (int)b->kind : (a->key > b->key) - (a->key < b->key);
+}
+
+/* The driver's two ways to free each take either kind of pointer, so STREAM_ORDERED finds a plain block too. */
+static struct block *find(enum block_kind kind, uint64_t key) {
+    struct block **found = tfind(&(struct block){.kind = kind, .key = key}, &tree, compare);
+    return found ? *found : kind == STREAM_ORDERED ? find(PLAIN, key) : NULL;
+}
+
+static void unlist(struct block *block) {
+    tdelete(block, &tree, compare);
+    *(block->previous ? &block->previous->next : &list) = block->next;
+    if (block->next) block->next->previous = block->previous;
+}
+
+static void add(const struct block *block, int64_t reserved_bytes, int64_t held_bytes) {
+    if (block->kind == MAPPING) return;
+    block->payer.share->reserved_bytes += reserved_bytes;
+    block->payer.share->held_bytes += held_bytes;
+    if (block->kind == PLAIN || block->kind == PHYSICAL) direct_bytes += held_bytes;
+}
+
+static void drop(struct block *block) {
+    unlist(block);
+    add(block, -block->size_bytes, -block->size_bytes);
+    free(block);
+}
+
+static void enlist(struct block *block) {
+    /* The driver gives out no key twice, so one that is still here was freed in a way that is not metered. */
+    struct block *stale = find(block->kind, block->key);
+    if (stale) drop(stale);
+    tsearch(block, &tree, compare);
+    block->previous = NULL;
+    if ((block->next = list)) list->previous = block;
+    list = block;
+}
+
+static struct block *copy_of(struct block fields) {
+    struct block *block = malloc(sizeof *block);
+    if (block) *block = fields;
+    return block;
+}
+
+void record_block(enum block_kind kind, uint64_t key, int64_t size_bytes, struct payer payer, void *context) {
+    struct block *block = copy_of((struct block){kind, key, size_bytes, payer, context, .references = 1});
+    if (!block) {
+        payer.share->reserved_bytes -= size_bytes;
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    enlist(block);
+    confirm(payer, size_bytes);
+    if (kind == PLAIN || kind == PHYSICAL) direct_bytes += size_bytes;
+    pthread_mutex_unlock(&lock);
+}
+
+struct block *begin_free(enum block_kind kind, uint64_t key) {
+    pthread_mutex_lock(&lock);
+    struct block *block = find(kind, key);
+    if (block) {
+        unlist(block);
+        add(block, 0, -block->size_bytes);
+    }
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+void end_free(struct block *block, bool was_freed) {
+    if (!block) return;
+    if (was_freed) {
+        add(block, -block->size_bytes, 0);
+        free(block);
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    enlist(block);
+    add(block, 0, block->size_bytes);
+    pthread_mutex_unlock(&lock);
+}
+
+static void add_references(uint64_t handle, int count) {
+    struct block *block = find(PHYSICAL, handle);
+    if (block && !(block->references += count)) drop(block);
+}
+
+void retain_physical(uint64_t handle) {
+    pthread_mutex_lock(&lock);
+    add_references(handle, +1);
+    pthread_mutex_unlock(&lock);
+}
+
+void release_physical(uint64_t handle) {
+    pthread_mutex_lock(&lock);
+    add_references(handle, -1);
+    pthread_mutex_unlock(&lock);
+}
+
+void record_mapping(uint64_t address, int64_t size_bytes, uint64_t handle) {
+    struct block *mapping = copy_of((struct block){MAPPING, address, size_bytes, .handle = handle});
+    if (!mapping) return;
+    pthread_mutex_lock(&lock);
+    enlist(mapping);
+    add_references(handle, +1);
+    pthread_mutex_unlock(&lock);
+}
+
+/* One call may unmap several adjacent mappings. */
+void release_mappings(uint64_t address, int64_t size_bytes) {
+    pthread_mutex_lock(&lock);
+    struct block *mapping;
+    for (uint64_t at = address; at < address + size_bytes && (mapping = find(MAPPING, at));) {
+        at += mapping->size_bytes;
+        add_references(mapping->handle, -1);
+        drop(mapping);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void release_context(void *context) {
+    pthread_mutex_lock(&lock);
+    for (struct block *block = list, *next; context && block; block = next) {
+        next = block->next;
+        if (block->context == context) drop(block);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void gpuflow_disown(struct account *account) {
+    pthread_mutex_lock(&lock);
+    for (struct block *block = list; block; block = block->next) {
+        if (block->payer.account != account) continue;
+        struct block owed = *block;
+        block->payer = (struct payer){&gpuflow_unattributed, gpuflow_unattributed.shares};
+        add(block, block->size_bytes, block->size_bytes);
+        add(&owed, -block->size_bytes, -block->size_bytes);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+/* After a fork: the child holds none of its parent's device memory. */
+void forget_blocks(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    tree = list = NULL;
+    direct_bytes = gpuflow_unattributed.shares->reserved_bytes = gpuflow_unattributed.shares->held_bytes = 0;
+}

@@ -1,0 +1,291 @@
+/* The driver's functions that take or give back device memory, and the look-up through which the runtime finds them. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "meter.h"
+
+/* As in cuda.h. */
+typedef int result;
+typedef uint64_t pointer;
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
+enum { LOCATION_DEVICE = 1, POOL_RESERVED_BYTES = 5, PER_THREAD_STREAM = 2 };
+struct allocation_properties {
+    int type, handle_types, location_type, location_id;
+};
+
+/* Rows are padded to the texture alignment, which is this on every current card. */
+#define PITCH_BYTES 512
+#define MAX_POOLS 64
+
+/* The metered device's ordinal. A worker may see others, whose memory is no part of its leases. */
+EXPORTED _Atomic int gpuflow_device;
+
+static result not_supported(void) { return NOT_SUPPORTED; }
+
+static void *find_in_driver(const char *name) {
+    void *function = dlsym(dlopen(DRIVER_LINK, RTLD_NOW | RTLD_NOLOAD), name);
+    return function ? function : (void *)not_supported;
+}
+
+/* Calls the real driver. */
+#define DRIVER(name, type, ...) \
+    ({ \
+        static void *_Atomic function; \
+        if (!function) function = find_in_driver(#name); \
+        ((result(*) type)function)(__VA_ARGS__); \
+    })
+
+static bool is_on_metered_device(void) {
+    int device;
+    return DRIVER(cuCtxGetDevice, (int *), &device) != SUCCESS || device == gpuflow_device;
+}
+
+static void *current_context(void) {
+    void *context = NULL;
+    DRIVER(cuCtxGetCurrent, (void **), &context);
+    return context;
+}
+
+/* The body of a function that allocates. A full card may only be full of caches, so it gets a second try. */
+#define ALLOCATE(is_metered, kind, size, key, call) \
+    if (!(is_metered)) return call; \
+    struct payer payer = current_payer(); \
+    result status; \
+    for (bool is_first = true;; is_first = false) { \
+        if (!reserve(payer, size)) return OUT_OF_MEMORY; \
+        if ((status = call) == SUCCESS) break; \
+        payer.share->reserved_bytes -= size; \
+        if (status != OUT_OF_MEMORY || !is_first || !ask_for_caches(payer)) return status; \
+    } \
+    record_block(kind, key, size, payer, kind == PLAIN ? current_context() : NULL); \
+    return SUCCESS
+
+#define FREE(address, call) \
+    struct block *block = begin_free(STREAM_ORDERED, address); \
+    result status = call; \
+    end_free(block, status == SUCCESS); \
+    return status
+
+/* ---- Plain memory ---- */
+
+EXPORTED result cuMemAlloc_v2(pointer *address, size_t size) {
+    ALLOCATE(size && is_on_metered_device(), PLAIN, size, *address,
+             DRIVER(cuMemAlloc_v2, (pointer *, size_t), address, size));
+}
+
+EXPORTED result cuMemAllocManaged(pointer *address, size_t size, unsigned flags) {
+    ALLOCATE(size && is_on_metered_device(), PLAIN, size, *address,
+             DRIVER(cuMemAllocManaged, (pointer *, size_t, unsigned), address, size, flags));
+}
+
+EXPORTED result cuMemAllocPitch_v2(pointer *address, size_t *pitch, size_t width, size_t height, unsigned element) {
+    size_t size = (width + PITCH_BYTES - 1) / PITCH_BYTES * PITCH_BYTES * height;
+    ALLOCATE(size && is_on_metered_device(), PLAIN, size, *address,
+             DRIVER(cuMemAllocPitch_v2, (pointer *, size_t *, size_t, size_t, unsigned), address, pitch, width, height,
+                    element));
+}
+
+EXPORTED result cuMemFree_v2(pointer address) { FREE(address, DRIVER(cuMemFree_v2, (pointer), address)); }
+
+/* ---- Stream-ordered memory. An account pays for what it asks, and what a pool keeps beyond that is a cache. ---- */
+
+static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *_Atomic pools[MAX_POOLS];
+static _Atomic int pool_count;
+
+static int place_of(void *pool) {
+    int place = 0;
+    while (place < pool_count && pools[place] != pool) place++;
+    return place;
+}
+
+/* Returns whether the pool's blocks are metered. NULL is the device's current pool. */
+static bool note_pool(void *pool) {
+    if (!is_on_metered_device()) return false;
+    if (!pool && DRIVER(cuDeviceGetMemPool, (void **, int), &pool, gpuflow_device) != SUCCESS) return true;
+    if (place_of(pool) < pool_count) return true;
+    pthread_mutex_lock(&pools_lock);
+    if (place_of(pool) == pool_count && pool_count < MAX_POOLS) {
+        pools[pool_count] = pool;
+        pool_count++;
+    }
+    pthread_mutex_unlock(&pools_lock);
+    return true;
+}
+
+#define STREAM_ORDERED_FUNCTIONS(suffix) \
+    EXPORTED result cuMemAllocAsync##suffix(pointer *address, size_t size, void *stream) { \
+        ALLOCATE(size && note_pool(NULL), STREAM_ORDERED, size, *address, \
+                 DRIVER(cuMemAllocAsync##suffix, (pointer *, size_t, void *), address, size, stream)); \
+    } \
+    EXPORTED result cuMemAllocFromPoolAsync##suffix(pointer *address, size_t size, void *pool, void *stream) { \
+        ALLOCATE(size && note_pool(pool), STREAM_ORDERED, size, *address, \
+                 DRIVER(cuMemAllocFromPoolAsync##suffix, (pointer *, size_t, void *, void *), address, size, pool, \
+                        stream)); \
+    } \
+    EXPORTED result cuMemFreeAsync##suffix(pointer address, void *stream) { \
+        FREE(address, DRIVER(cuMemFreeAsync##suffix, (pointer, void *), address, stream)); \
+    }
+
+STREAM_ORDERED_FUNCTIONS()
+STREAM_ORDERED_FUNCTIONS(_ptsz)
+
+EXPORTED result cuMemPoolDestroy(void *pool) {
+    pthread_mutex_lock(&pools_lock);
+    result status = DRIVER(cuMemPoolDestroy, (void *), pool);
+    int place = place_of(pool);
+    if (status == SUCCESS && place < pool_count) {
+        pools[place] = pools[pool_count - 1];
+        pool_count--;
+    }
+    pthread_mutex_unlock(&pools_lock);
+    return status;
+}
+
+void gpuflow_trim_pools(void) {
+    if (!pool_count) return;
+    pthread_mutex_lock(&pools_lock);
+    for (int place = 0; place < pool_count; place++) DRIVER(cuMemPoolTrimTo, (void *, size_t), pools[place], 0);
+    pthread_mutex_unlock(&pools_lock);
+}
+
+/* All that this process has taken from the device, caches included. */
+EXPORTED int64_t gpuflow_held_bytes(void) {
+    int64_t total_bytes = direct_bytes;
+    pthread_mutex_lock(&pools_lock);
+    for (int place = 0; place < pool_count; place++) {
+        uint64_t size = 0;
+        DRIVER(cuMemPoolGetAttribute, (void *, int, void *), pools[place], POOL_RESERVED_BYTES, &size);
+        total_bytes += size;
+    }
+    pthread_mutex_unlock(&pools_lock);
+    return total_bytes;
+}
+
+/* ---- Virtual memory ---- */
+
+EXPORTED result cuMemCreate(uint64_t *handle, size_t size, const struct allocation_properties *where, uint64_t flags) {
+    ALLOCATE(size && where && where->location_type == LOCATION_DEVICE && where->location_id == gpuflow_device, PHYSICAL,
+             size, *handle, DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, where, flags));
+}
+
+EXPORTED result cuMemRetainAllocationHandle(uint64_t *handle, void *address) {
+    result status = DRIVER(cuMemRetainAllocationHandle, (uint64_t *, void *), handle, address);
+    if (status == SUCCESS) retain_physical(*handle);
+    return status;
+}
+
+EXPORTED result cuMemMap(pointer address, size_t size, size_t offset, uint64_t handle, uint64_t flags) {
+    result status = DRIVER(cuMemMap, (pointer, size_t, size_t, uint64_t, uint64_t), address, size, offset, handle, flags);
+    if (status == SUCCESS) record_mapping(address, size, handle);
+    return status;
+}
+
+/* These two forget first, since the driver may give the same handle to another thread as soon as it is free. */
+EXPORTED result cuMemRelease(uint64_t handle) {
+    release_physical(handle);
+    return DRIVER(cuMemRelease, (uint64_t), handle);
+}
+
+EXPORTED result cuMemUnmap(pointer address, size_t size) {
+    release_mappings(address, size);
+    return DRIVER(cuMemUnmap, (pointer, size_t), address, size);
+}
+
+/* ---- A context's end frees its plain blocks ---- */
+
+EXPORTED result cuCtxDestroy_v2(void *context) {
+    result status = DRIVER(cuCtxDestroy_v2, (void *), context);
+    if (status == SUCCESS) release_context(context);
+    return status;
+}
+
+static bool has_primary_context(int device) {
+    unsigned flags;
+    int is_active = 0;
+    DRIVER(cuDevicePrimaryCtxGetState, (int, unsigned *, int *), device, &flags, &is_active);
+    return is_active;
+}
+
+static void *primary_context(int device) {
+    void *context = NULL;
+    if (direct_bytes && has_primary_context(device) &&
+        DRIVER(cuDevicePrimaryCtxRetain, (void **, int), &context, device) == SUCCESS)
+        DRIVER(cuDevicePrimaryCtxRelease_v2, (int), device);
+    return context;
+}
+
+#define PRIMARY_CONTEXT_FUNCTION(name, always_frees) \
+    EXPORTED result name(int device) { \
+        void *context = primary_context(device); \
+        result status = DRIVER(name, (int), device); \
+        if (status == SUCCESS && (always_frees || !has_primary_context(device))) release_context(context); \
+        return status; \
+    }
+
+PRIMARY_CONTEXT_FUNCTION(cuDevicePrimaryCtxRelease, false)
+PRIMARY_CONTEXT_FUNCTION(cuDevicePrimaryCtxRelease_v2, false)
+PRIMARY_CONTEXT_FUNCTION(cuDevicePrimaryCtxReset, true)
+PRIMARY_CONTEXT_FUNCTION(cuDevicePrimaryCtxReset_v2, true)
+
+/* ---- The look-up ---- */
+
+EXPORTED result cuGetProcAddress(const char *name, void **function, int version, uint64_t flags);
+EXPORTED result cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status);
+
+static const struct {
+    const char *name;
+    /* The CUDA version that gave the function this signature. */
+    int version;
+    void *function, *per_thread_function;
+} substitutes[] = {
+    {"cuGetProcAddress", 12000, cuGetProcAddress_v2, NULL},
+    {"cuGetProcAddress", 11030, cuGetProcAddress, NULL},
+    {"cuMemAlloc", 3020, cuMemAlloc_v2, NULL},
+    {"cuMemAllocManaged", 6000, cuMemAllocManaged, NULL},
+    {"cuMemAllocPitch", 3020, cuMemAllocPitch_v2, NULL},
+    {"cuMemFree", 3020, cuMemFree_v2, NULL},
+    {"cuMemAllocAsync", 11020, cuMemAllocAsync, cuMemAllocAsync_ptsz},
+    {"cuMemAllocFromPoolAsync", 11020, cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz},
+    {"cuMemFreeAsync", 11020, cuMemFreeAsync, cuMemFreeAsync_ptsz},
+    {"cuMemPoolDestroy", 11020, cuMemPoolDestroy, NULL},
+    {"cuMemCreate", 10020, cuMemCreate, NULL},
+    {"cuMemRetainAllocationHandle", 11000, cuMemRetainAllocationHandle, NULL},
+    {"cuMemMap", 10020, cuMemMap, NULL},
+    {"cuMemRelease", 10020, cuMemRelease, NULL},
+    {"cuMemUnmap", 10020, cuMemUnmap, NULL},
+    {"cuCtxDestroy", 4000, cuCtxDestroy_v2, NULL},
+    {"cuDevicePrimaryCtxRelease", 11000, cuDevicePrimaryCtxRelease_v2, NULL},
+    {"cuDevicePrimaryCtxRelease", 7000, cuDevicePrimaryCtxRelease, NULL},
+    {"cuDevicePrimaryCtxReset", 11000, cuDevicePrimaryCtxReset_v2, NULL},
+    {"cuDevicePrimaryCtxReset", 7000, cuDevicePrimaryCtxReset, NULL},
+};
+
+/* A later CUDA may give a name another signature. So the driver is asked for the version that is known here, and only
+ * the very same function is replaced. */
+static void substitute(const char *name, void **function, int version, uint64_t flags) {
+    for (size_t index = 0; index < sizeof substitutes / sizeof *substitutes; index++) {
+        if (strcmp(name, substitutes[index].name) != 0 || version < substitutes[index].version) continue;
+        void *known = NULL, *per_thread = substitutes[index].per_thread_function;
+        DRIVER(cuGetProcAddress_v2, (const char *, void **, int, uint64_t, int *), name, &known,
+               substitutes[index].version, flags, NULL);
+        if (known == *function)
+            *function = per_thread && flags & PER_THREAD_STREAM ? per_thread : substitutes[index].function;
+        return;
+    }
+}
+
+result cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+    result status = DRIVER(cuGetProcAddress, (const char *, void **, int, uint64_t), name, function, version, flags);
+    if (status == SUCCESS && *function) substitute(name, function, version, flags);
+    return status;
+}
+
+result cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
+    result status =
+        DRIVER(cuGetProcAddress_v2, (const char *, void **, int, uint64_t, int *), name, function, version, flags, found);
+    if (status == SUCCESS && *function) substitute(name, function, version, flags);
+    return status;
+}
