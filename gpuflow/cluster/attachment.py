@@ -7,7 +7,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType, TracebackType
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from distributed import Client, Scheduler
 
 import gpuflow
 from gpuflow.cluster import requests
+from gpuflow.cluster.compat.serializing import sending_gpu_values
 from gpuflow.cluster.messages import FINAL_SNAPSHOT_TOPIC
 from gpuflow.cluster.provenance import run_row
 from gpuflow.errors import ClusterError, GpuflowError, InputError
@@ -73,6 +74,7 @@ class Run:
         #: The latest figures of each run that this has held, in order. Only one that gives way has several.
         self._snapshots: dict[str, dict[str, Any]] = {}
         self._is_closed = False
+        self._hooks = ExitStack()
 
     @property
     def id(self) -> str:
@@ -87,7 +89,7 @@ class Run:
 
     def close(self) -> Any:
         """Seal the store and detach. Tasks that are left go on as on stock Dask."""
-        return self._call(self._close, "ok")
+        return self._end("ok")
 
     def __enter__(self) -> Self:
         if self._client.asynchronous:
@@ -95,7 +97,7 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._call(self._close, outcome_of(error))
+        self._end(outcome_of(error))
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -136,6 +138,10 @@ class Run:
         # A closed client may have no event loop left, and its scheduler has sealed the run or will.
         return self._client.sync(method, *arguments) if self._client.asynchronous or self._is_reachable else None
 
+    def _end(self, outcome: str) -> Any:
+        self._hooks.close()  # even if the client is closed, and `_close` cannot run
+        return self._call(self._close, outcome)
+
     async def _start(self) -> Self:
         if self._snapshot:
             return self
@@ -154,6 +160,9 @@ class Run:
         if isinstance(answer, GpuflowError):
             raise answer
         self._note(answer)
+        self._hooks.enter_context(sending_gpu_values())
+        # A run that is never closed ends with its client.
+        weakref.finalize(self._client, self._hooks.close)
         self._listen_for_end()
         return self
 
@@ -179,6 +188,7 @@ class Run:
             self._note(await self._ask(requests.snapshot_of_run, handle=self._handle))
 
     async def _close(self, outcome: str) -> None:
+        self._hooks.close()
         if self._is_reachable:
             self._is_closed = True
             with suppress(OSError):  # the scheduler is gone, and the next reader recovers its journal

@@ -1,17 +1,20 @@
 """Finding the arrays inside a task's result, without importing the libraries that they come from."""
 
+import gc
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, TypeAlias
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
-#: The most objects that are looked at in one value, and the most levels.
+#: The most objects that are looked at in one value.
 MAX_OBJECTS = 50_000
-MAX_DEPTH = 12
+#: Containers take turns, so that a long list does not use up the count before its neighbours are opened.
+_PARTS_PER_TURN = 256
 
 _Parts: TypeAlias = Callable[[Any], Iterable[object]]
 
@@ -38,29 +41,54 @@ _ARRAYS = frozenset(
     }
 )
 
+#: Whether one of a library's arrays is on a GPU.
+_IS_ON_GPU: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("cudf", "cupy", "numba", "rmm"), lambda array: True),
+    **dict.fromkeys(("jax", "jaxlib"), lambda array: any(device.platform == "gpu" for device in array.devices())),
+    "torch": lambda tensor: tensor.is_cuda,
+}
+
 
 def _attributes(*names: str) -> _Parts:
     return lambda value: [getattr(value, name, None) for name in names]
 
 
-def _fields(value: object) -> Iterable[object]:
-    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
-    return chain(getattr(value, "__dict__", {}).values(), (getattr(value, name, None) for name in slots))
+def _captured_by(function: Any) -> Iterable[object]:
+    """Its globals are the process's, not the result's."""
+    return function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__
+
+
+def _held_by_tensor(tensor: Any) -> Iterable[object]:
+    held = [vars(tensor) or None, tensor.grad if tensor.is_leaf or tensor.retains_grad else None]
+    layout = str(tensor.layout).removeprefix("torch.")
+    return held + [getattr(tensor, name)() for name in _SPARSE_TENSOR_PARTS.get(layout, ())]
 
 
 def _nothing(_: object) -> Iterable[object]:
     return ()
 
 
+_SPARSE_TENSOR_PARTS = {
+    "sparse_coo": ("_indices", "_values"),
+    **dict.fromkeys(("sparse_csr", "sparse_bsr"), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
+}
+
+#: Arrays that hold further objects.
+_HELD_BY_ARRAYS: dict[str, _Parts] = {
+    "numpy.ndarray": lambda array: array.flat if array.dtype.kind == "O" else (),
+    "torch.Tensor": _held_by_tensor,
+}
+
+#: Opened without a copy, however long they are. Their subclasses may have attributes too.
+_CONTAINERS: dict[type, _Parts] = {dict: dict.values, list: iter, tuple: iter, set: iter, frozenset: iter, deque: iter}
+
 _PARTS: dict[str, _Parts] = {
-    "builtins.dict": dict.values,
-    "builtins.list": list.__iter__,
-    "builtins.tuple": tuple.__iter__,
-    "builtins.set": set.__iter__,
-    "builtins.frozenset": frozenset.__iter__,
+    **{f"builtins.{name}": gc.get_referents for name in ("cell", "mappingproxy", "method")},
+    "builtins.function": _captured_by,
     "builtins.type": _nothing,
     "builtins.module": _nothing,
-    "collections.deque": deque.__iter__,
+    "functools._lru_cache_wrapper": _nothing,
     "numpy.generic": _nothing,
     "numpy.MaskedArray": _attributes("data", "mask"),
     "pandas.NDFrame": lambda frame: [*(block.values for block in frame._mgr.blocks), *frame.axes],
@@ -73,40 +101,64 @@ _PARTS: dict[str, _Parts] = {
 
 
 @lru_cache(maxsize=1024)
-def _parts_of(kind: type) -> _Parts | None:
-    """How to open a value of this type, or None if it is an array."""
+def _anatomy_of(kind: type) -> tuple[str | None, _Parts]:
+    """The library whose array this type is, if it is one, and how to open a value of it."""
+    if kind in _CONTAINERS:
+        return None, _CONTAINERS[kind]
     for base in kind.__mro__:
         name = f"{library_of(base)}.{base.__name__}"
         if name in _ARRAYS:
-            return None
+            return library_of(base), _HELD_BY_ARRAYS.get(name, _nothing)
         if name in _PARTS:
-            return _PARTS[name]
-    return _nothing if library_of(kind) in _MACHINERY else _fields
+            return None, _PARTS[name]
+    # The garbage collector knows attributes, slots and the fields of compiled classes, and runs no code of theirs.
+    return None, _nothing if library_of(kind) in _MACHINERY else gc.get_referents
 
 
 def library_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+def array_library_of(kind: type) -> str | None:
+    """The library whose array this type is or derives from."""
+    return _anatomy_of(kind)[0]
+
+
 def arrays_in(value: object) -> Iterator[Any]:
-    """Each array once, shallowest first. A part that cannot be opened is passed over."""
+    """Each array once, the shallow ones first. A part that cannot be opened is passed over."""
     # The objects are kept as well as their ids, since some parts are made on demand.
-    seen = {id(value): value}
-    pending = deque([(value, 0)])
+    seen: dict[int, object] = {}
+    pending: deque[Iterator[object]] = deque([iter([value])])
     objects_left = MAX_OBJECTS
-    while pending:
-        value, depth = pending.popleft()
+    while pending and objects_left > 0:
+        container, parts = pending.popleft(), []
         with suppress(Exception):
-            kind: type = type(value)
-            parts_of = _parts_of(kind)
-            if parts_of is None:
-                yield value
-            elif depth < MAX_DEPTH:
-                parts = list(islice(parts_of(value), objects_left))
-                objects_left -= len(parts)
-                if PLAIN_TYPES.issuperset(map(type, parts)):
-                    continue
-                for part in parts:
-                    if type(part) not in PLAIN_TYPES and id(part) not in seen:
-                        seen[id(part)] = part
-                        pending.append((part, depth + 1))
+            parts = list(islice(container, _PARTS_PER_TURN))
+        objects_left -= len(parts)
+        for part in () if PLAIN_TYPES.issuperset(map(type, parts)) else parts:
+            kind: type = type(part)
+            if kind in PLAIN_TYPES or id(part) in seen:
+                continue
+            seen[id(part)] = part
+            with suppress(Exception):
+                library, parts_of = _anatomy_of(kind)
+                if library:
+                    yield part
+                if inner := parts_of(part):
+                    pending.append(iter(inner))
+        if len(parts) == _PARTS_PER_TURN:
+            pending.append(container)
+
+
+def gpu_arrays_in(value: object) -> Iterator[Any]:
+    if sys.modules.keys().isdisjoint(_IS_ON_GPU):
+        return
+    for array in arrays_in(value):
+        is_on_gpu = _IS_ON_GPU.get(array_library_of(type(array)) or "")
+        with suppress(Exception):  # one that was deleted or donated
+            if is_on_gpu and is_on_gpu(array):
+                yield array
+
+
+def holds_gpu_memory(value: object) -> bool:
+    return any(True for _ in gpu_arrays_in(value))

@@ -61,7 +61,7 @@ def test_an_array_from_another_worker_is_counted_while_a_view_holds_it(sharing, 
             run.flush()
             return [row["used_bytes"] for row in sorted(rows(store, "samples"), key=lambda row: row["time"])][-1:]
 
-        wait_until(lambda: used_bytes() == [20 * MB])
+        wait_until(lambda: used_bytes() == [about(20 * MB)])
         del view
         wait_until(lambda: used_bytes() == [0])
     (attempt,) = rows(store, key="use")

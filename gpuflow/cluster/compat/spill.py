@@ -4,8 +4,9 @@ import contextvars
 import math
 import mmap
 import os
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgpack
@@ -17,6 +18,8 @@ from distributed.sizeof import safe_sizeof
 from distributed.spill import SpillBuffer
 
 from gpuflow.cluster.compat.overriding import override
+from gpuflow.cluster.compat.serializing import off_device, sending_gpu_values
+from gpuflow.devices.walking import holds_gpu_memory
 
 #: The comm on which the current coroutine is sending stored results, if it is.
 _serving: contextvars.ContextVar[Any] = contextvars.ContextVar("gpuflow_serving", default=None)
@@ -38,11 +41,18 @@ class DataTap:
         self._worker: Any = worker
         self._on_device = on_device
         self._undo = undo = ExitStack()
+        undo.enter_context(sending_gpu_values())
         if must_spill:
             self._enable_spilling()
         buffer: Any = getattr(worker.data, "device_buffer", worker.data)
         self._buffer: Any = buffer if isinstance(buffer, zict.Buffer) else None
         self.resident: Mapping[Any, Any] = buffer if self._buffer is None else self._buffer.fast.d
+        if isinstance(worker.data, SpillBuffer):
+            self._hook_dump(worker.data._slow_uncached)
+        elif hasattr(worker.data, "device_host_func"):
+            self._hook_dump(worker.data.device_host_func)
+            self._sort_by_content(worker.data)
+            self.resident = _Unserialized(worker.data)
         get_data = worker.handlers["get_data"]
 
         async def serve(comm: Any, **message: Any) -> Any:
@@ -69,9 +79,15 @@ class DataTap:
         self._undo.close()
 
     def least_recently_used(self) -> list[Hashable]:
-        return [] if self._buffer is None else list(self._buffer.fast.order)
+        if self._buffer is None:
+            return []
+        order = self._buffer.fast.order
+        return [*order, *(key for key in self.resident if key not in order)]
 
     def evict(self, key: Hashable) -> None:
+        if key not in self._buffer.fast and key in self.resident:  # dask-cuda took it for a host object
+            self._buffer.set_noevict(key, self.resident[key])
+            self._worker.data.device_keys.add(key)
         self._buffer.fast.evict(key)
 
     def is_sending(self) -> bool:
@@ -83,17 +99,53 @@ class DataTap:
         )
 
     def _enable_spilling(self) -> None:
-        """A worker without a memory limit has no buffer. It gets one that spills only when told to."""
+        """A worker without a memory limit has no buffer. It gets one that spills only when told to.
+
+        The buffer outlasts gpuflow if it then holds spilled results, which may not fit on the device.
+        """
         worker, data = self._worker, self._worker.data
         if type(data) is dict:
             buffer = SpillBuffer(os.path.join(worker.local_directory, "storage"), target=2**62)
             buffer.update(data)
             data.clear()
             worker.state.data = worker.memory_manager.data = buffer
+
+            @self._undo.callback
+            def restore_dict() -> None:
+                if not buffer.slow:
+                    data.update(buffer.fast.d)
+                    worker.state.data = worker.memory_manager.data = data
+
         elif type(getattr(data, "device_buffer", None)) is dict:
             data.device_buffer = zict.Buffer(
                 data.device_func, data.device_host_func, math.inf, weight=lambda key, value: safe_sizeof(value)
             )
+
+            @self._undo.callback
+            def restore_device_dict() -> None:
+                if data.device_keys <= data.device_func.keys():
+                    data.device_buffer = data.device_func
+
+    def _hook_dump(self, slow: Any) -> None:
+        dump = slow.dump
+        override(self._undo, slow, "dump", lambda value: dump(off_device(value)))
+
+    def _sort_by_content(self, data: Any) -> None:
+        """dask-cuda knows bare arrays and lists of them. It keeps any other value among the host's, as it is."""
+        module: Any = sys.modules["dask_cuda.device_host_file"]
+        is_device_object = module.is_device_object
+
+        def sort_again() -> None:
+            for key, value in list(_Unserialized(data).items()):
+                # Its own test raises on a tensor that requires a gradient. Its limit may evict what cannot be pickled.
+                with suppress(Exception):
+                    if module.is_device_object(value) != (key in data.device_keys):
+                        del data[key]
+                        data[key] = value
+
+        self._undo.callback(sort_again)
+        override(self._undo, module, "is_device_object", lambda v: holds_gpu_memory(v) or is_device_object(v))
+        sort_again()
 
     def _read_spilled(self, key: Hashable, unspill: Callable[[Hashable], Any]) -> Any:
         """A result that is only being sent stays off the device, however many are asked for at once."""
@@ -109,6 +161,23 @@ class DataTap:
         with open(os.path.join(files.directory, files.filenames[key]), "rb") as file:
             mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         return _still_serialized(mapped) if self._on_device else deserialize_bytes(mapped)
+
+
+class _Unserialized(Mapping[Any, Any]):
+    """The live objects in dask-cuda's buffer. One among the host's may hide device memory, as a compiled class can."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def __getitem__(self, key: Any) -> Any:
+        return (self._data.device_func if key in self._data.device_keys else self._data.host_func)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._data.device_func
+        yield from (key for key in self._data.host_func if key not in self._data.device_keys)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _still_serialized(spill_file: memoryview) -> Serialized:
