@@ -6,7 +6,7 @@ import sys
 
 from benchmarks import gpu
 from tests.clusters import TIMEOUT_S
-from tests.devices.fake_gpu import Machine
+from tests.fake_gpu import Machine
 
 
 def test_it_names_every_file_that_has_a_gpu_test():

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.clusters import rows
-from tests.devices.fake_gpu import ROOT, Machine, card, skip_without_gpu, uuid_of
+from tests.fake_gpu import ROOT, Machine, card, skip_without_gpu, uuid_of
 from tests.programs import MB, gpu_holder
 
 # Plain workers, each of which sees its own GPU first, as under dask-cuda.

@@ -11,7 +11,7 @@ from gpuflow.errors import ClusterError
 from tests.cluster.tasks import block, hold_mb, hold_until, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 from tests.cuda import clusters as cuda_clusters
-from tests.devices.fake_gpu import Machine
+from tests.fake_gpu import Machine
 
 
 def stealable_count(client):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cuda.clusters import fake_client
-from tests.devices.fake_gpu import Machine
+from tests.fake_gpu import Machine
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from distributed import Client
 from tests.clusters import MB, TIMEOUT_S, results, rows, wait_until
 from tests.cuda import work
 from tests.cuda.clusters import process
-from tests.devices.fake_gpu import CONTEXT_BYTES, card, uuid_of
 from tests.devices.lab import about
+from tests.fake_gpu import CONTEXT_BYTES, card, uuid_of
 
 pytestmark = pytest.mark.skipif(find_spec("dask_cuda") is None, reason="dask-cuda is not installed")
 

@@ -11,8 +11,8 @@ from distributed import Client, LocalCluster
 import gpuflow
 from tests.clusters import MB, TIMEOUT_S, attached, results, rows
 from tests.cuda import work
-from tests.devices.fake_gpu import skip_without_gpu
 from tests.devices.lab import about
+from tests.fake_gpu import skip_without_gpu
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,8 @@ from tests.clusters import MB, TIMEOUT_S, results, rows, wait_until
 from tests.cuda import work
 from tests.cuda.clusters import HEADROOM_BYTES, attached, capacities, fake_client
 from tests.devices import fake_libraries
-from tests.devices.fake_gpu import CONTEXT_BYTES, Machine, card, uuid_of
 from tests.devices.lab import about
+from tests.fake_gpu import CONTEXT_BYTES, Machine, card, uuid_of
 
 SHARED_BYTES = 1000 * MB - 2 * CONTEXT_BYTES - HEADROOM_BYTES
 

@@ -14,7 +14,7 @@ from distributed.protocol import core, deserialize, serialize, to_serialize
 from gpuflow.cluster.compat.serializing import off_device, sending_gpu_values
 from tests.clusters import MB, TIMEOUT_S, attached, host_client, rows
 from tests.cuda.wrappers import Field
-from tests.devices.fake_gpu import card
+from tests.fake_gpu import card
 
 needs_dask_cuda = pytest.mark.skipif(find_spec("dask_cuda") is None, reason="dask-cuda is not installed")
 WORKERS = [

@@ -1,13 +1,13 @@
 """Tasks for workers with a GPU, fake or real."""
 
 import os
-import sys
 import time
 
 from distributed import Event
 
 import gpuflow
 from tests.devices import fake_libraries
+from tests.fake_gpu import runtime
 
 TIMEOUT_S = 90
 
@@ -54,4 +54,4 @@ def train(size_bytes, seconds=0.1):
 
 
 def fake_runtime():
-    return sys.modules["fake_cuda"].runtime
+    return runtime

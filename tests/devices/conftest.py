@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.devices.fake_gpu import ROOT, Machine, skip_without_gpu
 from tests.devices.lab import Helper, Lab
+from tests.fake_gpu import ROOT, Machine, skip_without_gpu
 
 REAL = pytest.param("gpu", marks=pytest.mark.gpu)
 

@@ -5,6 +5,8 @@ import threading
 from enum import IntEnum
 from types import SimpleNamespace
 
+from tests.fake_gpu import runtime
+
 
 class CachingAllocator:
     """Like PyTorch's, it keeps what is freed."""
@@ -14,7 +16,6 @@ class CachingAllocator:
         self._chunks = []
 
     def allocate(self, size_bytes):
-        runtime = sys.modules["fake_cuda"].runtime
         if (short_bytes := self.used + size_bytes - self.reserved) > 0:
             try:
                 self._chunks.append(runtime.malloc(short_bytes))
@@ -34,7 +35,7 @@ class CachingAllocator:
 
     def empty_cache(self):
         while self._chunks and not self.used:
-            sys.modules["fake_cuda"].runtime.free(self._chunks.pop())
+            runtime.free(self._chunks.pop())
             self.reserved = 0
 
 

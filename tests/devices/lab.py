@@ -17,6 +17,7 @@ import cloudpickle
 import pytest
 
 from gpuflow.devices import open_backend
+from tests.fake_gpu import runtime
 
 MB = 10**6
 #: Reached only by a failing test, however loaded the machine.
@@ -32,7 +33,7 @@ class Lab:
     @property
     def runtime(self):
         """The fake CUDA runtime."""
-        return sys.modules["fake_cuda"].runtime
+        return runtime
 
     def open(self, **options):
         name = "host" if self.kind == "host" else "auto"

@@ -11,8 +11,8 @@ import pytest
 
 from gpuflow.devices import Aborted
 from gpuflow.records import MAX_USAGE_POINTS
-from tests.devices.fake_gpu import card
 from tests.devices.lab import MB, TIMEOUT_S, about
+from tests.fake_gpu import card
 
 
 def test_the_peak_counts_temporaries_and_the_result_but_not_inputs(lab):

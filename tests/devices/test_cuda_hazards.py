@@ -23,11 +23,11 @@ def test_running_tasks_have_blocking_streams_of_their_own_which_are_reused(cuda)
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_task_ends_after_its_own_and_the_legacy_streams_work_but_not_its_neighbours(fake, fails):
     cupy, done = fake.open().arrays, []
-    fake.hold(lambda: fake.runtime.launch(lambda: done.append("neighbour")))
 
     def task():
         fake.runtime.launch(lambda: done.append("own"))
         fake.runtime.launch(lambda: done.append("legacy"), stream=0)
+        fake.hold(lambda: fake.runtime.launch(lambda: done.append("neighbour")))
         cupy.cuda.Stream(non_blocking=True).use()
         fake.runtime.launch(lambda: done.append("chosen"))
         return 1 / (not fails)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from gpuflow.errors import DeviceError
-from tests.devices.fake_gpu import CONTEXT_BYTES, card, uuid_of
 from tests.devices.lab import MB, about
+from tests.fake_gpu import CONTEXT_BYTES, card, uuid_of
 
 USABLE_BYTES = 1000 * MB - CONTEXT_BYTES
 

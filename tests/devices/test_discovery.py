@@ -6,8 +6,8 @@ import pytest
 
 from gpuflow.devices import diagnose, open_backend, process_memory_bytes, visible_gpus
 from gpuflow.errors import DeviceError
-from tests.devices.fake_gpu import CONTEXT_BYTES, POWER_W, card, uuid_of
 from tests.devices.lab import MB, about
+from tests.fake_gpu import CONTEXT_BYTES, POWER_W, card, uuid_of
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.devices import fake_libraries
-from tests.devices.fake_gpu import CONTEXT_BYTES
 from tests.devices.lab import MB, about
+from tests.fake_gpu import CONTEXT_BYTES
 
 
 def watched(lab, call, limit_bytes=900 * MB):
@@ -139,10 +139,20 @@ def test_in_a_container_what_only_nvml_could_show_is_unknown_and_never_zero(fake
 
 
 def test_a_sample_taken_while_a_block_changes_hands_does_not_make_its_task_opaque(fake):
-    backend, runtime = fake.open(), fake.runtime
-    allocate, free = runtime.mallocAsync, runtime.freeAsync
-    runtime.mallocAsync = lambda *arguments: (allocate(*arguments), backend.read())[0]
-    runtime.freeAsync = lambda *arguments: (backend.read(), free(*arguments))[1]
+    backend = fake.open()
+    memory = backend.arrays.cuda.memory
+    allocate = memory.malloc_async
+
+    class Sampled:
+        def __init__(self, size_bytes):
+            self._pointer = allocate(size_bytes)
+            self.ptr = self._pointer.ptr
+            backend.read()
+
+        def __del__(self):
+            backend.read()
+
+    memory.malloc_async = Sampled
     assert figures(watched(fake, lambda: fake.empty(300 * MB).nbytes)) == (
         about(300 * MB),
         "cupy_allocator",

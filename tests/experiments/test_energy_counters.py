@@ -1,6 +1,5 @@
 """A GPU's worker beside a CPU's. The real CuPy and pynvml run over fake hardware, whose GPU draws a steady power."""
 
-import sys
 import time
 
 import dask
@@ -9,7 +8,7 @@ from distributed import Client, Nanny, Scheduler, SpecCluster
 
 import gpuflow
 from tests.clusters import attached, results, rows
-from tests.devices.fake_gpu import POWER_W, Machine, uuid_of
+from tests.fake_gpu import POWER_W, Machine, runtime, uuid_of
 
 #: Far above the GPU's, so that no load on the machine makes up for it.
 CPU_WATTS = {"host": 1e9}
@@ -58,7 +57,7 @@ def test_so_does_the_objective_of_an_ordinary_graph(client, store):
 
 def test_a_timed_call_waits_for_the_kernels_of_other_libraries(client, store):
     def launch(size):
-        sys.modules["fake_cuda"].runtime.launch(lambda: time.sleep(0.2), stream=0)
+        runtime.launch(lambda: time.sleep(0.2), stream=0)
 
     gpuflow.sweep(launch, {"size": [1]}, max_runs=1, store=store)
     [run] = rows(store)

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from gpuflow.cli import main
 from gpuflow.launch.job_cluster import config_variables
 from gpuflow.launch.slurm_job import SlurmJob, step_environment
-from tests.devices.fake_gpu import Machine, card, uuid_of
+from tests.fake_gpu import Machine, card, uuid_of
 from tests.launch.scripts import assert_key_is_private, assert_wants_a_certificate, outcomes, query, write_scripts
 from tests.programs import MB, is_alive, listening_sockets, noted_processes
 

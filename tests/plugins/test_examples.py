@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.devices.fake_gpu import skip_without_gpu
+from tests.fake_gpu import skip_without_gpu
 from tests.plugins.snakefiles import attempts, run
 from tests.programs import MB, write_examples
 

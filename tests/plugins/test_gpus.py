@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.devices.fake_gpu import Machine, card, uuid_of
+from tests.fake_gpu import Machine, card, uuid_of
 from tests.plugins.snakefiles import attempts, run
 from tests.programs import MB, gpu_holder
 

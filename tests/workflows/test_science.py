@@ -5,7 +5,7 @@ import dask
 import pytest
 
 from tests.clusters import attached, rows
-from tests.devices.fake_gpu import skip_without_gpu
+from tests.fake_gpu import skip_without_gpu
 
 #: Each workflow, and a function of its own that the store must name.
 WORKFLOWS = {

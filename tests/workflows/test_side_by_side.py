@@ -10,7 +10,7 @@ from benchmarks.side_by_side.contest import ALONE, COLD, DECLARED, PROCESSES, WA
 from benchmarks.side_by_side.rig import Outcome, Rig, Shape
 from benchmarks.side_by_side.tables import markdown
 from tests.clusters import MB, TIMEOUT_S, rows
-from tests.devices.fake_gpu import Machine, uuid_of
+from tests.fake_gpu import Machine, uuid_of
 
 
 def outcome(makespan_s, peak_bytes=MB, energy_j=None):

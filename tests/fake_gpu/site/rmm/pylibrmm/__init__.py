@@ -1,0 +1,3 @@
+from rmm.pylibrmm import stream
+
+__all__ = ["stream"]
