@@ -29,7 +29,7 @@ NAMES = {
 #: An argument that may be left out ends in `=`. Those after `*` go by keyword.
 ARGUMENTS = {
     "gpuflow.attach": "client store= * backend= capacity= mode= name=",
-    "gpuflow.local_cluster": "n_workers= threads_per_worker= * backend= workers_per_device=",
+    "gpuflow.local_cluster": "n_workers= threads_per_worker= * backend= workers_per_device= mps=",
     "gpuflow.array_module": "",
     "gpuflow.task": "* kind= peak_bytes= features= exclusive= restartable=",
     "gpuflow.command": "argv * inputs= outputs= params= devices=",
@@ -55,9 +55,9 @@ ARGUMENTS = {
 }
 
 _BACKEND = "--backend=auto|cuda|host"
-_SCRIPT = f"SCRIPT [ARGS] --store {_BACKEND} --capacity --mode=place|record --name --threads"
+_SCRIPT = f"SCRIPT [ARGS] --store {_BACKEND} --capacity --mode=place|record --name --threads --workers-per-device --mps"
 COMMANDS = {
-    "run": f"{_SCRIPT} --devices --workers-per-device --quiet",
+    "run": f"{_SCRIPT} --devices --quiet",
     "launch": f"{_SCRIPT} --interface --protocol=tls|ucx --margin",
     "doctor": "--store --json",
     "calibrate": f"--store {_BACKEND} --scheduler --device --fp32 --fp64 --memory-bandwidth --host-bandwidth "
@@ -104,7 +104,7 @@ METRICS = """
     device_power_watts device_energy_joules_total function_attempts_total function_seconds_total
     function_max_peak_bytes function_predictions_total function_low_predictions_total
 """
-SNAKEMAKE_FLAGS = "store scheduler capacity mode"
+SNAKEMAKE_FLAGS = "mps store scheduler capacity mode"
 EXTRAS = "cu12 cu13 snakemake kernels metrics workflows"
 
 

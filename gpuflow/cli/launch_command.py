@@ -33,6 +33,8 @@ def main(
     args: tuple[str, ...],
     name: str | None,
     threads: int | None,
+    workers_per_device: int | None,
+    mps: bool,
     interface: str | None,
     protocol: str,
     margin: str,
@@ -53,7 +55,7 @@ def main(
     from gpuflow.launch.job_run import Work, run_in_job
     from gpuflow.launch.node import NodeOptions
 
-    work, options = Work.of(script, args, name), NodeOptions(backend, threads, interface)
+    work, options = Work.of(script, args, name), NodeOptions(backend, threads, interface, workers_per_device, mps)
     sys.exit(asyncio.run(run_in_job(job, work, given, options, protocol=protocol, margin_s=margin_s, say=_say)))
 
 

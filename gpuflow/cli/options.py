@@ -28,6 +28,15 @@ _SCRIPT_OPTIONS = (
     click.option("--mode", type=click.Choice(MODES), help="`record` measures without placing.  [default: place]"),
     click.option("--name", metavar="NAME", help="What to call the run.  [default: the script's name]"),
     click.option("--threads", type=COUNT, metavar="N", help="The most tasks at once on each device.  [default: 8]"),
+    click.option(
+        "--workers-per-device",
+        type=COUNT,
+        metavar="N",
+        help="A fixed number of processes on each GPU.  [default: 1, and more while tasks wait for one]",
+    ),
+    click.option(
+        "--mps", is_flag=True, help="Let kernels of different processes overlap, under an MPS daemon of your own."
+    ),
     click.argument("script"),
     click.argument("args", nargs=-1, type=click.UNPROCESSED),
 )

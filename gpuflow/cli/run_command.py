@@ -4,11 +4,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 import click
 import dask.config
-from distributed import Client
+from distributed import Client, LocalCluster
 
 from gpuflow.cli.options import COUNT, script_options
 from gpuflow.cli.progress import print_summaries, showing_progress
@@ -25,19 +24,13 @@ from gpuflow.store import StoreWriter
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @script_options
 @click.option("--devices", type=COUNT, metavar="N", help="How many GPUs or host workers.  [default: every GPU, or 1]")
-@click.option(
-    "--workers-per-device",
-    type=COUNT,
-    metavar="N",
-    default=1,
-    help="Processes on each GPU. PyTorch, JAX and cuDF tasks share one only through several.  [default: 1]",
-)
 @click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
 def main(
     name: str | None,
     devices: int | None,
     threads: int | None,
-    workers_per_device: int,
+    workers_per_device: int | None,
+    mps: bool,
     quiet: bool,
     script: str,
     args: tuple[str, ...],
@@ -50,8 +43,8 @@ def main(
         gpuflow show
 
     gpuflow attaches to each Client that the script makes. If it makes none, it gets a cluster on this machine, or the
-    scheduler named by DASK_SCHEDULER_ADDRESS. --devices, --threads and --workers-per-device size only a cluster that
-    gpuflow starts. The exit code is the script's.
+    scheduler named by DASK_SCHEDULER_ADDRESS. --devices, --threads, --workers-per-device and --mps apply only to the
+    cluster on this machine. The exit code is the script's.
     """
     given = {key: value for key, value in options.items() if value is not None}
     settings, loaded = Settings.load(**given), load_script(script, args)
@@ -62,9 +55,15 @@ def main(
         config["gpuflow.store"] = with_absolute_store(settings).store  # the script may change folder
         StoreWriter(config["gpuflow.store"]).close()
 
+    has_started_cluster = False
+
+    def start_cluster() -> LocalCluster:
+        nonlocal has_started_cluster
+        has_started_cluster = True
+        return local_cluster(devices, threads, workers_per_device=workers_per_device, mps=mps)
+
     @contextmanager
     def default_client() -> Iterator[Client]:
-        start_cluster = partial(local_cluster, devices, threads, workers_per_device=workers_per_device)
         with (
             nullcontext() if address else start_cluster() as cluster,
             connect(address) if address else Client(cluster) as client,
@@ -75,6 +74,9 @@ def main(
     with dask.config.set(config), nullcontext() if quiet else showing_progress(attached.snapshots):
         error = attached.run()
     sys.stdout.flush()
+    if mps and not has_started_cluster and attached.snapshots():
+        advice = "--mps had no effect, as the script has a cluster of its own; use gpuflow.local_cluster(mps=True)"
+        warnings.warn(advice, GpuflowWarning, stacklevel=1)
     exit_code = report_ending(error)
     if not quiet:
         print_summaries(attached.snapshots())

@@ -24,6 +24,7 @@ from gpuflow.cluster.objective import Objective
 from gpuflow.cluster.preparation import Preparation
 from gpuflow.cluster.recorder import Recorder
 from gpuflow.cluster.reports import Reports
+from gpuflow.cluster.scaling import Scaler
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.placement import Placement, Policy
 from gpuflow.records import Row
@@ -111,6 +112,9 @@ class GpuflowPlugin(SchedulerPlugin):
                 on_learned=self._wake_from_thread,
                 warn=self.warn_from_thread,
             )
+        self._scaler: Scaler | None = None
+        if self.dispatcher:
+            self._scaler = Scaler(scheduler, settings, self.placement, self.learning, self.fleet, history, self.warn)
         self._reports = Reports(
             scheduler,
             self.placement,
@@ -121,7 +125,7 @@ class GpuflowPlugin(SchedulerPlugin):
             job_of=(self.dispatcher.jobs if self.dispatcher else self._recorded_jobs).get,
             warn=self.warn,
             on_poisoned=self._replace_worker,
-            observers=[each.observe for each in (self._objective, self._interference) if each],
+            observers=[each.observe for each in (self._objective, self._interference, self._scaler) if each],
         )
         dask_internals.listen(scheduler, self._receive)
         scheduler.add_plugin(self, name=PLUGIN_NAME)
@@ -216,6 +220,8 @@ class GpuflowPlugin(SchedulerPlugin):
         self._preparation.close()
         if self._interference:
             self._interference.close()
+        if self._scaler:
+            self._scaler.close()
         try:
             if outcome != "scheduler_closed":
                 await self._enlistment.dismiss()
@@ -250,6 +256,8 @@ class GpuflowPlugin(SchedulerPlugin):
         self.recorder.journal_running()
         self._objective.review()
         self._enlistment.review()
+        if self._scaler and self.is_open:
+            self._scaler.review()
         dispatcher = self.dispatcher
         if dispatcher and dispatcher.jobs and self._ticks % _TICKS_PER_REVIEW == 0:
             dispatcher.note_workers_changed()
@@ -292,9 +300,12 @@ class GpuflowPlugin(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         try:
+            member = self.fleet.members.get(worker)
             self._enlistment.forget(worker)
             if self.dispatcher:
                 self.dispatcher.note_workers_changed()
+                if member and len(sharers := self.fleet.on(member.worker.device)) == 1:
+                    self.dispatcher.order(sharers[0], "share", False)
         except Exception as error:
             self._give_up(error)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gpuflow.devices import supervisor
+from gpuflow.devices import mps, supervisor
 from gpuflow.errors import DeviceError, InputError
 
 #: How much of the end of each output stream is kept.
@@ -71,6 +71,7 @@ class ProcessTree:
         if sys.platform != "linux":
             raise DeviceError("external programs can be run on Linux only")
         self._name = argv[0]
+        self._env = os.environ if env is None else env
         self._report = Output()
         report_fd, supervisor_fd = os.pipe()
         settings = map(str, (os.getpid(), supervisor_fd, int(stop_signal), grace_s))
@@ -128,7 +129,9 @@ class ProcessTree:
                 return False
         if self._supervisor.returncode is None or self._open_pipes():
             if self._supervisor.wait():
-                self._descendants.send(signal.SIGKILL)  # It was killed itself, and could not do this.
+                # It was killed itself, and could not do this.
+                mps.terminate_clients(self.pids(), self._env)
+                self._descendants.send(signal.SIGKILL)
             while self._read(0):
                 pass
             for pipe in self._open_pipes():

@@ -83,13 +83,22 @@ class _Supervisor:
             stopped = signal.sigwait({signal.SIGCHLD, *_STOP_REQUESTS}) != signal.SIGCHLD
             self._reap()
         if not self._all_end_within(0 if stopped else _LINGER_S):
+            self._end_gpu_work()
             self._tree.send(stop_signal)
-            patience_s = grace_s
-            while not self._all_end_within(patience_s):
-                self._tree.send(signal.SIGKILL)
-                patience_s = 0.05
+            if not self._all_end_within(grace_s):
+                self._end_gpu_work()
+                while not self._all_end_within(0):
+                    self._tree.send(signal.SIGKILL)
+                    self._all_end_within(0.05)
         assert self._exit_code is not None
         self._report(exit_code=self._exit_code, largest_rss_bytes=self._largest_rss_bytes, stopped=int(stopped))
+
+    def _end_gpu_work(self) -> None:
+        """Under MPS, a signal to a busy client could fail the other clients."""
+        import runpy
+
+        mps = runpy.run_path(os.path.join(os.path.dirname(__file__), "mps.py"))
+        mps["terminate_clients"](self._tree.pids(), os.environ)
 
     def _reap(self) -> bool:
         """Collect the dead. Returns whether any child lives."""

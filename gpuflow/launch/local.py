@@ -1,17 +1,23 @@
 """`gpuflow.local_cluster`: a cluster on this machine, with the threads that sharing needs."""
 
+import asyncio
 import logging
 import socket
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from dask.system import CPU_COUNT
-from distributed import LocalCluster
+from distributed import LocalCluster, SchedulerPlugin
 
 from gpuflow.devices import visible_gpus
-from gpuflow.errors import DeviceError, InputError
+from gpuflow.devices.discovery import find_gpus
+from gpuflow.errors import DeviceError, GpuflowWarning, InputError
+from gpuflow.launch import allowance
+from gpuflow.launch.gpu_node import GpuNode, gpus_named
+from gpuflow.launch.nanny import nanny_class
 from gpuflow.settings import Settings
 
 #: Threads only bound the sharing: the ledger and the measured throughput decide how many are used.
@@ -20,6 +26,8 @@ THREADS_PER_DEVICE = 8
 LOOPBACK = "127.0.0.1"
 
 _START_TIMEOUT_S = 300
+#: With any of these, dask-cuda has RMM take memory, and so a context, as a worker starts.
+_RMM_POOL_OPTIONS = ("rmm_pool_size", "rmm_async", "rmm_managed_memory")
 
 
 def local_cluster(
@@ -27,7 +35,8 @@ def local_cluster(
     threads_per_worker: int | None = None,
     *,
     backend: str | None = None,
-    workers_per_device: int = 1,
+    workers_per_device: int | None = None,
+    mps: bool = False,
     **kwargs: Any,
 ) -> LocalCluster:
     """A dask-cuda cluster on this machine's GPUs, or host workers where it has none. It listens on loopback only.
@@ -41,7 +50,10 @@ def local_cluster(
     backend
         "cuda", "host", or by default the setting `gpuflow.backend`.
     workers_per_device
-        Processes on each GPU. Tasks that hold the GIL, or use PyTorch, JAX or cuDF, share a GPU only through several.
+        A fixed number of processes on each GPU. By default there is one, and more while tasks that use PyTorch, JAX,
+        cuDF or Numba wait for one. Tasks that hold the GIL share a GPU only through several.
+    mps
+        Run the workers under an MPS daemon of their own, so that the kernels of different processes overlap.
     kwargs
         Passed to `LocalCUDACluster` or `LocalCluster`.
     """
@@ -52,6 +64,8 @@ def local_cluster(
     ):
         if count is not None and (not isinstance(count, int) or count < least):
             raise InputError(f"{name} must be a whole number of at least {least}, not {count!r}")
+    if not isinstance(mps, bool):
+        raise InputError(f"mps must be True or False, not {mps!r}")
     backend = Settings.load(backend=backend).backend
     options = {
         "dashboard_address": f"{LOOPBACK}:8787" if _is_free(8787) else f"{LOOPBACK}:0",
@@ -70,11 +84,17 @@ def local_cluster(
             **kwargs.get("scheduler_kwargs", {}),
         }
     if backend == "host" or (backend == "auto" and not visible_gpus()):
+        if mps:
+            warnings.warn("MPS is not started, since this cluster uses no GPU", GpuflowWarning, stacklevel=2)
         workers = 1 if n_workers is None else n_workers
         threads = threads_per_worker or host_threads(workers)
         return LocalCluster(n_workers=workers, threads_per_worker=threads, **options)
-    threads = threads_per_worker or max(1, THREADS_PER_DEVICE // workers_per_device)
-    return _cuda_cluster(n_workers, threads, workers_per_device, options)
+    return _cuda_cluster(n_workers, threads_per_worker, workers_per_device, mps, options)
+
+
+def gpu_threads(workers_per_device: int | None) -> int:
+    """For each of a GPU's workers."""
+    return max(1, THREADS_PER_DEVICE // (workers_per_device or 1))
 
 
 def host_threads(workers: int = 1) -> int:
@@ -88,21 +108,56 @@ def import_dask_cuda() -> ModuleType:
     return import_module("dask_cuda")
 
 
+class _NodeCloser(SchedulerPlugin):
+    """A cluster closes its scheduler after its workers."""
+
+    name = "gpuflow-launch"
+
+    def __init__(self, node: GpuNode) -> None:
+        self._node = node
+
+    async def close(self) -> None:
+        try:
+            await asyncio.to_thread(self._node.close)
+        except RuntimeError:  # the interpreter is exiting, and starts no more threads
+            self._node.close()
+
+
 def _cuda_cluster(
-    n_devices: int | None, threads: int, workers_per_device: int, options: dict[str, Any]
+    n_devices: int | None, threads: int | None, workers_per_device: int | None, mps: bool, options: dict[str, Any]
 ) -> LocalCluster:
-    if not visible_gpus():
+    if not (gpus := find_gpus()):
         raise DeviceError("the cuda back end needs a GPU, and none is visible; `gpuflow doctor` says more")
-    if workers_per_device > 1:
-        devices = n_devices or len(visible_gpus())
-        options.setdefault("memory_limit", 1 / (devices * workers_per_device))
-    cluster: LocalCluster = import_dask_cuda().LocalCUDACluster(
-        n_workers=n_devices, threads_per_worker=threads, **options
-    )
-    if workers_per_device > 1:
+    dask_cuda = import_dask_cuda()
+    if (named := options.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = gpus_named(named if isinstance(named, str) else ",".join(map(str, named)))
+        if not gpus:
+            raise InputError(f"CUDA_VISIBLE_DEVICES names no GPU of this machine: {named!r}")
+    used_count, copies = n_devices or len(gpus), workers_per_device or 1
+    has_rmm_pool = any(options.get(name) for name in _RMM_POOL_OPTIONS)
+    node = GpuNode(gpus, used_count, workers_per_device, wants_mps=mps, has_rmm_pool=has_rmm_pool)
+    scheduler_options = options.get("scheduler_kwargs") or {}
+    options = {
+        "memory_limit": allowance.ram_bytes() // (used_count * copies),
+        **options,
+        "worker_class": nanny_class(node, options.get("worker_class")),
+        "log_spilling": False,  # dask-cuda refuses it beside a class of nanny, and otherwise ignores it.
+        "scheduler_kwargs": {
+            **scheduler_options,
+            "plugins": [*scheduler_options.get("plugins", ()), _NodeCloser(node)],
+        },
+    }
+    try:
+        cluster: LocalCluster = dask_cuda.LocalCUDACluster(
+            n_workers=n_devices, threads_per_worker=threads or gpu_threads(workers_per_device), **options
+        )
+    except BaseException:
+        node.close()
+        raise
+    if copies > 1:
         # dask-cuda refuses a device named twice, so each worker's specification is copied instead.
         for name, spec in list(cluster.worker_spec.items()):
-            cluster.worker_spec.update({f"{name}.{copy}": spec for copy in range(1, workers_per_device)})
+            cluster.worker_spec.update({f"{name}.{copy}": spec for copy in range(1, copies)})
         cluster.scale(len(cluster.worker_spec))
         if not cluster.asynchronous:
             cluster.wait_for_workers(len(cluster.worker_spec), timeout=_START_TIMEOUT_S)

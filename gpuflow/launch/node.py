@@ -7,17 +7,21 @@ import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from distributed import Client, Nanny
 from distributed.comm.addressing import get_address_host
-from distributed.system import MEMORY_LIMIT
 from distributed.utils import get_ip
 
-from gpuflow.devices import visible_gpus
+from gpuflow.cluster.compat.nanny import nannies_of_class
+from gpuflow.devices.discovery import find_gpus
 from gpuflow.errors import DeviceError, GpuflowError
-from gpuflow.launch.local import LOOPBACK, THREADS_PER_DEVICE, host_threads, import_dask_cuda
+from gpuflow.launch import allowance
+from gpuflow.launch.gpu_node import GpuNode
+from gpuflow.launch.local import LOOPBACK, gpu_threads, host_threads, import_dask_cuda
+from gpuflow.launch.nanny import nanny_class
 
 #: Under this topic each node tells the scheduler, once, that its workers have joined or why they have not.
 TOPIC = "gpuflow-node"
@@ -30,6 +34,8 @@ class NodeOptions:
     backend: str
     threads_per_worker: int | None = None
     interface: str | None = None
+    workers_per_device: int | None = None
+    mps: bool = False
     #: The script's folder, from which its tasks may import.
     import_path: str | None = None
 
@@ -37,10 +43,10 @@ class NodeOptions:
         return [sys.executable, "-m", "gpuflow.launch.node", scheduler, json.dumps(dataclasses.asdict(self))]
 
 
-async def _serve(scheduler: str, options: NodeOptions) -> int:
+async def _serve(scheduler: str, options: NodeOptions, cleanup: ExitStack) -> int:
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     try:
-        nannies = _nannies(scheduler, node, options)
+        nannies = _nannies(scheduler, node, options, cleanup)
         await asyncio.gather(*nannies)
     except Exception as error:
         cause = str(error) if isinstance(error, GpuflowError) else repr(error.__cause__ or error)
@@ -58,9 +64,8 @@ async def _serve(scheduler: str, options: NodeOptions) -> int:
     return 0
 
 
-def _nannies(scheduler: str, node: str, options: NodeOptions) -> list[Nanny]:
+def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack) -> list[Nanny]:
     common: dict[str, Any] = {
-        "name": node,
         # Left to itself, a worker would listen on every interface and not only on the way to the scheduler.
         **({"interface": options.interface} if options.interface else {"host": get_ip(get_address_host(scheduler))}),
         "dashboard": False,
@@ -68,26 +73,20 @@ def _nannies(scheduler: str, node: str, options: NodeOptions) -> list[Nanny]:
         "dashboard_address": f"{LOOPBACK}:0",
         "death_timeout": _CONNECT_TIMEOUT_S,
     }
-    gpus = [] if options.backend == "host" else visible_gpus()
+    gpus = [] if options.backend == "host" else find_gpus()
     if not gpus and options.backend == "cuda":
         raise DeviceError("the cuda back end needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
     if not gpus:
         threads = options.threads_per_worker or host_threads()
-        return [Nanny(scheduler, nthreads=threads, memory_limit=_ram_bytes(), **common)]
-    threads = options.threads_per_worker or THREADS_PER_DEVICE
-    workers = import_dask_cuda().CUDAWorker(
-        scheduler, nthreads=threads, memory_limit=_ram_bytes() // len(gpus), **common
-    )
-    return list(workers.nannies)
-
-
-def _ram_bytes() -> int:
-    """Dask looks for a limit only in its own cgroup, and Slurm sets it on an ancestor, if at all."""
-    per_node, per_cpu, cpus = (
-        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
-    )
-    return int(min((per_node or per_cpu * cpus) * 2**20 or MEMORY_LIMIT, MEMORY_LIMIT))
+        return [Nanny(scheduler, name=node, nthreads=threads, memory_limit=allowance.ram_bytes(), **common)]
+    dask_cuda, copies = import_dask_cuda(), options.workers_per_device or 1
+    gpu_node = GpuNode(gpus, len(gpus), options.workers_per_device, wants_mps=options.mps)
+    cleanup.callback(gpu_node.close)
+    common["nthreads"] = options.threads_per_worker or gpu_threads(options.workers_per_device)
+    common["memory_limit"] = allowance.ram_bytes() // (len(gpus) * copies)
+    with nannies_of_class(nanny_class(gpu_node)):
+        names = [node, *(f"{node}.{copy}" for copy in range(1, copies))]
+        return [nanny for name in names for nanny in dask_cuda.CUDAWorker(scheduler, name=name, **common).nannies]
 
 
 async def _tell(scheduler: str, **report: str | None) -> None:
@@ -99,7 +98,8 @@ def _main(scheduler: str, options_json: str) -> int:
     options = NodeOptions(**json.loads(options_json))
     if options.import_path:
         sys.path.insert(0, options.import_path)
-    return asyncio.run(_serve(scheduler, options))
+    with ExitStack() as cleanup:
+        return asyncio.run(_serve(scheduler, options, cleanup))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     )
     capacity: Optional[str] = _flag("SIZE", "The memory to use on each device, such as 20GB.")  # noqa: UP045
     mode: Optional[str] = _flag("MODE", "`place` (the default), or `record` to measure without placing.")  # noqa: UP045
+    mps: bool = field(
+        default=False, metadata={"help": "Let the kernels of different jobs overlap, under an MPS daemon of your own."}
+    )
 
 
 common_settings = CommonSettings(

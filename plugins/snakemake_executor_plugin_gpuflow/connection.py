@@ -17,6 +17,7 @@ from gpuflow.cluster.opening import with_absolute_store
 from gpuflow.cluster.provenance import run_row
 from gpuflow.cluster.requests import snapshot_of_run
 from gpuflow.devices import visible_gpus
+from gpuflow.errors import InputError
 from gpuflow.launch.connecting import connect
 from gpuflow.launch.credentials import security_in_memory
 from gpuflow.launch.local import local_cluster
@@ -42,12 +43,18 @@ class Connection:
         given = {name: value for name in ("store", "capacity", "mode") if (value := getattr(flags, name, None))}
         settings = with_absolute_store(Settings.load(**given))  # a given scheduler has a working directory of its own
         scheduler = getattr(flags, "scheduler", None) or dask.config.get("scheduler-address", None)
+        mps = bool(getattr(flags, "mps", False))
+        if mps and scheduler:
+            raise InputError(
+                "--gpuflow-mps applies only to the cluster that the executor starts; in a Slurm job, "
+                "use `gpuflow launch --mps snakemake`"
+            )
         with ExitStack() as stack:
             if scheduler:
                 self.client = stack.enter_context(connect(scheduler, set_as_default=False))
             else:
                 stack.enter_context(dask.config.set(_FEW_CHORES))
-                cluster = stack.enter_context(_embedded_cluster(settings.backend, most_jobs))
+                cluster = stack.enter_context(_embedded_cluster(settings.backend, most_jobs, mps))
                 self.client = stack.enter_context(Client(cluster, set_as_default=False))
             row = run_row(os.path.basename(os.getcwd()), snakefile)
             self._run = Run(self.client, settings, tuple(given), row)
@@ -70,12 +77,13 @@ class Connection:
             self._run._call(self._run._close, outcome)
 
 
-def _embedded_cluster(backend: str, most_jobs: int | None) -> LocalCluster:
+def _embedded_cluster(backend: str, most_jobs: int | None, mps: bool) -> LocalCluster:
     # A thread only watches its job, so every worker gets enough of them for Snakemake's `-j` to be the limit.
     threads = most_jobs if most_jobs and most_jobs != sys.maxsize else max(CPU_COUNT, 8)
     # Loopback is open to the node's other users, so the cluster has a key of its own.
     options: dict[str, Any] = {
         "threads_per_worker": threads,
+        "mps": mps,
         "dashboard_address": None,
         "security": security_in_memory(),
     }

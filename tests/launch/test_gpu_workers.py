@@ -1,0 +1,97 @@
+"""The workers that gpuflow starts, with the real dask-cuda on fake GPUs."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from gpuflow.launch.mps import MpsDaemon
+from tests.clusters import TIMEOUT_S, rows
+from tests.devices.fake_gpu import Machine, card, uuid_of
+from tests.launch.fake_mps import FakeMps
+
+pytestmark = pytest.mark.skipif(find_spec("dask_cuda") is None, reason="dask-cuda is not installed")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine.create(tmp_path / "machine")
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    fake = FakeMps(tmp_path / "mps")
+    for name, value in fake.variables.items():
+        monkeypatch.setenv(name, value)
+    return fake
+
+
+@pytest.fixture
+def run(machine, store, fake):
+    def run(scenario, *, error=None, warning=None, variables=(), **options):
+        command = [sys.executable, "-m", "tests.launch.gpu_scenarios", store, scenario, json.dumps(options)]
+        environment = machine.environment(DASK_TEMPORARY_DIRECTORY=str(machine.folder), **dict(variables))
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3 * TIMEOUT_S)
+        if error:
+            assert done.returncode and error in done.stderr.splitlines()[-1], done.stderr
+            return None
+        assert done.returncode == 0 and (warning or "Traceback" not in done.stderr), done.stderr
+        assert not warning or done.stderr.count(warning) == 1, done.stderr
+        found = json.loads(done.stdout)
+        assert found["left"] == []
+        return found
+
+    return run
+
+
+def test_workers_are_added_for_queued_tasks_and_retired_for_one_that_needs_the_card(run, store):
+    found = run("grow_then_need_the_card", security=True, protocol="tls", resources={"licence": 1})
+    first, *added = found["workers"]
+    assert (first["added"], first["resources"], found["plan"]) == (None, {"licence": 1}, 1) and len(added) >= 2
+    for worker in added:
+        assert (worker["added"], worker["resources"], worker["protocol"]) == ("1", {}, "tls")
+        assert all(worker[name] == first[name] for name in ("gpus", "threads", "buffer"))
+    assert found["large"] and found["kept"]
+    finished = [row["key"] for row in rows(store, status="ok")]
+    assert len(finished) == len(set(finished))
+
+
+def test_a_worker_that_is_still_starting_ends_with_the_cluster(run):
+    assert len(run("close_while_starting")["pids"]) > 2
+
+
+def test_cupy_tasks_cause_none(run):
+    assert run("cupy_alone")["started"] == 0
+
+
+@pytest.mark.parametrize(
+    "options", [{"workers_per_device": 1}, {"rmm_pool_size": "500MB"}, {"memory_limit": "1GB"}], ids=str
+)
+def test_none_is_added_against_the_options_or_without_ram(run, options):
+    found = run("queue_briefly", **options)
+    assert (found["started"], found["workers"]) == (0, 1)
+
+
+def test_failed_starts_warn_once_and_the_run_goes_on(run):
+    found = run("fail_to_add", warning="a worker could not be added")
+    assert (len(found["workers"]), found["after"]) == (1, 1)
+
+
+def test_mps_serves_the_workers_ends_a_busy_one_safely_and_is_removed(run, machine, fake):
+    machine.reset(card(0), card(1), card(2))
+    found = run("restart_a_busy_client", mps=True, n_workers=1, variables={"CUDA_VISIBLE_DEVICES": "2,1"})
+    (start,), (worker,) = fake.events("start"), found["workers"]
+    assert start["gpus"] == worker["gpus"] == f"{uuid_of(2)},{uuid_of(1)}" and worker["pipes"] == start["pipes"]
+    assert fake.terminated() == {worker["pid"]} and found["status"] == "finished"
+    assert len(fake.events("quit")) == 1 and not Path(start["pipes"]).parent.exists()
+
+
+def test_a_sites_mps_is_used_and_left_alone(run, fake):
+    with closing(MpsDaemon([uuid_of(0)])) as site:
+        (worker,) = run("run_a_program", mps=True, variables=site.variables)["workers"]
+        (start,) = fake.events("start")
+        assert worker["pipes"] == start["pipes"] and not fake.events("quit")
