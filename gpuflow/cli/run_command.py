@@ -12,6 +12,7 @@ from distributed import Client, LocalCluster
 from gpuflow.cli.options import COUNT, script_options
 from gpuflow.cli.progress import print_summaries, showing_progress
 from gpuflow.cluster.opening import with_absolute_store
+from gpuflow.devices.driver import enable_driver_meter
 from gpuflow.errors import GpuflowWarning
 from gpuflow.launch.attaching import AttachedScript
 from gpuflow.launch.connecting import connect
@@ -54,6 +55,8 @@ def main(
     if not address:
         config["gpuflow.store"] = with_absolute_store(settings).store  # the script may change folder
         StoreWriter(config["gpuflow.store"]).close()
+        with dask.config.set(config):
+            enable_driver_meter()  # also for a cluster that the script starts
 
     has_started_cluster = False
 

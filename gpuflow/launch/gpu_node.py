@@ -4,11 +4,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
+import dask.config
 import psutil
 from distributed import Nanny
 
 from gpuflow.devices import mps, nvml
 from gpuflow.devices.discovery import able_to_compute
+from gpuflow.devices.driver import enable_driver_meter
 from gpuflow.devices.nvml import Gpu
 from gpuflow.errors import DeviceError
 from gpuflow.launch import allowance
@@ -19,7 +21,7 @@ RAM_SHARE = 0.6
 
 
 class GpuNode:
-    """Close it once its workers have ended."""
+    """It turns the driver meter on, and starts MPS if asked. Close it once its workers have ended."""
 
     def __init__(
         self,
@@ -30,7 +32,7 @@ class GpuNode:
         wants_mps: bool,
         has_rmm_pool: bool = False,
     ) -> None:
-        """The first `used_count` of the GPUs get workers. With `workers_per_device` None, tasks decide how many."""
+        """`used_count` of the GPUs get workers. With `workers_per_device` None, tasks decide how many."""
         self.has_rmm_pool = has_rmm_pool
         self.cores_per_gpu = allowance.cores() / used_count
         #: By the nanny of each added worker, the RAM that its process is expected to take.
@@ -39,11 +41,14 @@ class GpuNode:
         has_sites_mps = mps.is_running(os.environ)
         self.has_mps = wants_mps or has_sites_mps
         self._unshareable = set() if self.has_mps else {gpu.uuid for gpu in gpus if gpu.is_exclusive_process}
-        if (workers_per_device or 1) > 1 and (uuids := self._unshareable & {gpu.uuid for gpu in gpus[:used_count]}):
+        if (workers_per_device or 1) > 1 and self._unshareable:
             raise DeviceError(
-                f"GPU {min(uuids)} is in Exclusive_Process mode, so {workers_per_device} workers can share it "
-                "only through MPS; give --mps or mps=True, or ask for one worker on each GPU"
+                f"GPU {min(self._unshareable)} is in Exclusive_Process mode, so {workers_per_device} workers can share "
+                "it only through MPS; give --mps or mps=True, or ask for one worker on each GPU"
             )
+        # Its proof needs a context, which a card in Exclusive_Process mode refuses once an MPS server has it.
+        with dask.config.set({"gpuflow.backend": "cuda"}):
+            enable_driver_meter()
         self._daemon = MpsDaemon([gpu.uuid for gpu in gpus]) if wants_mps and not has_sites_mps else None
         self._served = {gpu.uuid for gpu in gpus}
 

@@ -6,7 +6,6 @@ import itertools
 import os
 import signal
 from contextlib import suppress
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 from distributed import Nanny, Worker, WorkerPlugin
@@ -184,7 +183,7 @@ class _GpuWorkerPlugin(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         if membership := self.membership:
             worker.startup_information[MEMBERSHIP_KEY] = lambda _: tuple(membership)
-            worker.handlers[_SET_LIMIT_OP] = partial(set_memory_limit, worker)
+            worker.handlers[_SET_LIMIT_OP] = lambda limit_bytes: set_memory_limit(worker, limit_bytes)
         if not self._has_rmm_pool:
             worker.metrics.pop("rmm", None)  # It would start CUDA at the first heartbeat, to report on no pool.
         if self._has_mps:

@@ -69,6 +69,7 @@ def grow_then_need_the_card(client):
     wait_until(lambda: 0.9 * limit_bytes < sum(memory_limits(client)) < 1.1 * limit_bytes)
     size_bytes = device["capacity_bytes"] - 30 * MB
     found["large"] = client.submit(work.train, size_bytes).result(TIMEOUT_S)[2] == size_bytes
+    wait_until(lambda: len(workers_of(client)) == 1)
     wait_until(lambda: memory_limits(client) == [limit_bytes])
     return {**found, "kept": len(client.gather(done)) == len(done), "done": len(done)}
 

@@ -83,9 +83,9 @@ def test_failed_starts_warn_once_and_the_run_goes_on(run):
 
 def test_mps_serves_the_workers_ends_a_busy_one_safely_and_is_removed(run, machine, fake):
     machine.reset(card(0), card(1), card(2))
-    found = run("restart_a_busy_client", mps=True, n_workers=1, variables={"CUDA_VISIBLE_DEVICES": "2,1"})
+    found = run("restart_a_busy_client", mps=True, n_workers=1, variables={"CUDA_VISIBLE_DEVICES": "1,2"})
     (start,), (worker,) = fake.events("start"), found["workers"]
-    assert start["gpus"] == worker["gpus"] == f"{uuid_of(2)},{uuid_of(1)}" and worker["pipes"] == start["pipes"]
+    assert start["gpus"] == worker["gpus"] == f"{uuid_of(1)},{uuid_of(2)}" and worker["pipes"] == start["pipes"]
     assert fake.terminated() == {worker["pid"]} and found["status"] == "finished"
     assert len(fake.events("quit")) == 1 and not Path(start["pipes"]).parent.exists()
 

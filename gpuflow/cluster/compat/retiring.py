@@ -28,11 +28,19 @@ async def retire(scheduler: Scheduler, address: str, may_abandon_tasks: Callable
     scheduler.handle_worker_status_change(Status.closing_gracefully.name, ws, stimulus_id)
     while is_here() and ws.processing and not may_abandon_tasks():
         await asyncio.sleep(_POLL_S)
+    has_moved = False
     if is_here():
         with suppress(TimeoutError):
             async with asyncio.timeout(_MOVING_TIMEOUT_S):
-                await scheduler.retire_workers([address], close_workers=True, stimulus_id=stimulus_id)
+                has_moved = bool(await scheduler.retire_workers([address], remove=False, stimulus_id=stimulus_id))
     if not is_here():
+        return True
+    if has_moved:
+        if ws.processing:  # or Dask would count the worker's end against them
+            await scheduler.remove_worker(address, expected=True, close=False, stimulus_id=stimulus_id)
+        # Its nanny sees to it that the process ends, whatever its threads do.
+        with suppress(OSError):
+            await scheduler.rpc(ws.nanny).terminate(reason="gpuflow-retired")
         return True
     manager: Any
     if manager := scheduler.extensions.get("amm"):
