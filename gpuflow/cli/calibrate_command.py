@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import dask.config
@@ -87,7 +87,7 @@ def _client(scheduler: str | None, backend: str) -> Iterator["Client"]:
     if scheduler is None:
         # The network needs two workers.
         gpus = 0 if backend == "host" else len(visible_gpus())
-        sizes = {"workers_per_device": 1 if gpus > 1 else 2} if gpus else {"n_workers": 2}
+        sizes: dict[str, Any] = {"workers_per_device": 1 if gpus > 1 else 2} if gpus else {"n_workers": 2}
         with (
             local_cluster(**sizes, threads_per_worker=1, backend=backend, dashboard_address=None) as cluster,
             Client(cluster, set_as_default=False) as client,

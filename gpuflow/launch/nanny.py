@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import itertools
+import logging
 import os
 import signal
 from contextlib import suppress
@@ -81,7 +82,7 @@ class GpuNanny(Nanny):
         if self._is_ending or ram_bytes > min(self.node.ram_room_bytes(), self._limit_room_bytes()):
             return False
         args, options = self._arguments
-        own_options = {
+        own_options: dict[str, Any] = {
             "name": f"{self.name}+{next(self._serials)}",
             "death_timeout": self.death_timeout or _START_TIMEOUT_S,
             "resources": {},  # A copy would double what the user has allowed.
@@ -89,7 +90,7 @@ class GpuNanny(Nanny):
         }
         nanny = type(self)(*args, first=self, **{**options, **own_options})
         self.node.promised_bytes[nanny] = ram_bytes
-        self._added[nanny] = asyncio.ensure_future(nanny.start())
+        self._added[nanny] = asyncio.ensure_future(nanny)
         try:
             await asyncio.shield(self._added[nanny])
         except Exception as error:
@@ -188,6 +189,10 @@ class _GpuWorkerPlugin(WorkerPlugin):
             worker.metrics.pop("rmm", None)  # It would start CUDA at the first heartbeat, to report on no pool.
         if self._has_mps:
             atexit.register(_end_gpu_work, worker)
+
+    def teardown(self, worker: Worker) -> None:
+        # A closing worker cuts off its own heartbeat, and would print a traceback in the middle of a healthy run.
+        logging.getLogger("distributed.worker").addFilter(lambda record: "during heartbeat" not in str(record.msg))
 
 
 def _end_gpu_work(worker: Worker) -> None:

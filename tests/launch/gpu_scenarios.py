@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dask
 import psutil
-from distributed import Client, Event, WorkerPlugin, get_worker, wait
+from distributed import Client, Event, Worker, WorkerPlugin, get_worker, wait
 
 import gpuflow
 from gpuflow.devices.discovery import process_memory_bytes, visible_gpus
@@ -72,6 +72,23 @@ def grow_then_need_the_card(client):
     wait_until(lambda: len(workers_of(client)) == 1)
     wait_until(lambda: memory_limits(client) == [limit_bytes])
     return {**found, "kept": len(client.gather(done)) == len(done), "done": len(done)}
+
+
+def retire_the_first(client):
+    """Its results may go to the workers that end with it."""
+    train_on(client, 2)
+    first = next(address for address, worker in workers_of(client).items() if worker["name"] == 0)
+    spare = client.sync(start_spare_worker, client.scheduler.address)
+    values = client.scatter(list(range(1, 41)), workers=[first])
+    client.retire_workers([first], close_workers=True)
+    wait_until(lambda: list(workers_of(client)) == [spare.address])
+    found = {"sum": sum(client.gather(values))}
+    client.sync(spare.close)
+    return found
+
+
+async def start_spare_worker(scheduler):
+    return await Worker(scheduler, host="127.0.0.1", dashboard_address="127.0.0.1:0")
 
 
 def close_while_starting(client):

@@ -28,6 +28,17 @@ with open("pids", "a") as pids:
 gpuflow.command(["sh", "-c", "setsid sleep 600 & echo $! >> pids; echo $$ >> pids; wait"]).compute()
 """
 
+GROW = """
+import json
+from distributed import Client
+from tests.launch.gpu_scenarios import described, train_on
+
+client = Client()
+train_on(client, 2)
+with open("workers.json", "w") as file:
+    json.dump(described(client), file)
+"""
+
 
 def write_scripts(folder):
     (folder / "code").mkdir()

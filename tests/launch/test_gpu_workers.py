@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from gpuflow.launch.mps import MpsDaemon
-from tests.clusters import TIMEOUT_S, rows
-from tests.devices.fake_gpu import Machine, card, uuid_of
+from tests.clusters import TIMEOUT_S, gpuflow_command, rows
+from tests.fake_gpu import Machine, card, uuid_of
 from tests.launch.fake_mps import FakeMps
+from tests.plugins import snakefiles
 
 pytestmark = pytest.mark.skipif(find_spec("dask_cuda") is None, reason="dask-cuda is not installed")
 
@@ -60,6 +61,10 @@ def test_workers_are_added_for_queued_tasks_and_retired_for_one_that_needs_the_c
     assert len(finished) == len(set(finished))
 
 
+def test_no_result_is_lost_when_the_first_worker_is_retired(run):
+    assert run("retire_the_first")["sum"] == sum(range(1, 41))
+
+
 def test_a_worker_that_is_still_starting_ends_with_the_cluster(run):
     assert len(run("close_while_starting")["pids"]) > 2
 
@@ -95,3 +100,30 @@ def test_a_sites_mps_is_used_and_left_alone(run, fake):
         (worker,) = run("run_a_program", mps=True, variables=site.variables)["workers"]
         (start,) = fake.events("start")
         assert worker["pipes"] == start["pipes"] and not fake.events("quit")
+
+
+@pytest.mark.parametrize("has_own_cluster", [False, True])
+def test_gpuflow_run_starts_mps_or_says_that_it_has_not(machine, fake, tmp_path, has_own_cluster):
+    cluster = "Client(processes=False, protocol='tcp', host='127.0.0.1', dashboard_address='127.0.0.1:0')"
+    (tmp_path / "script.py").write_text(
+        f"import dask, os\nfrom distributed import Client\nclient = {cluster if has_own_cluster else None}\n"
+        "print(dask.delayed(os.getenv)('CUDA_MPS_PIPE_DIRECTORY').compute())"
+    )
+    done = gpuflow_command("run", "--mps", "script.py", cwd=tmp_path, env=machine.environment())
+    assert done.returncode == 0 and ("--mps had no effect" in done.stderr) == has_own_cluster, done.stderr
+    assert [start["pipes"] for start in fake.events("start")] == ([] if has_own_cluster else done.stdout.split())
+    assert len(fake.events("quit")) == (not has_own_cluster)
+
+
+def test_snakemakes_jobs_are_clients_of_its_mps(machine, fake, tmp_path):
+    pytest.importorskip("snakemake")
+    snakefile = """
+        rule job:
+            output: "pipes"
+            resources: gpu=1
+            shell: "printenv CUDA_MPS_PIPE_DIRECTORY > {output}"
+    """
+    environment = machine.environment(DASK_GPUFLOW__BACKEND="auto")
+    assert snakefiles.run(tmp_path, snakefile, "-j", "1", "--gpuflow-mps", env=environment) == 0
+    assert [start["pipes"] for start in fake.events("start")] == (tmp_path / "pipes").read_text().split()
+    assert len(fake.events("quit")) == 1

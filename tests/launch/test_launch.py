@@ -1,5 +1,6 @@
 """`gpuflow launch` with stand-ins for srun and squeue. tests/slurm has the real ones."""
 
+import json
 import math
 import os
 import signal
@@ -17,7 +18,8 @@ from gpuflow.cli import main
 from gpuflow.launch.job_cluster import config_variables
 from gpuflow.launch.slurm_job import SlurmJob, step_environment
 from tests.fake_gpu import Machine, card, uuid_of
-from tests.launch.scripts import assert_key_is_private, assert_wants_a_certificate, outcomes, query, write_scripts
+from tests.launch.fake_mps import FakeMps
+from tests.launch.scripts import GROW, assert_key_is_private, assert_wants_a_certificate, outcomes, query, write_scripts
 from tests.programs import MB, is_alive, listening_sockets, noted_processes
 
 TIMEOUT_S = 170
@@ -92,6 +94,22 @@ def test_each_gpu_gets_a_dask_cuda_worker_on_the_private_cluster(job):
         print(launch.communicate(timeout=TIMEOUT_S)[0])
     assert not any(map(is_alive, everyone))
     assert sorted(query(job / "store", "devices", "backend, device_id")) == [("cuda", uuid_of(n)) for n in (0, 1)]
+
+
+def test_a_node_adds_workers_under_its_own_mps_and_leaves_nothing(job):
+    if find_spec("dask_cuda") is None:
+        pytest.skip("needs dask-cuda")
+    fake = FakeMps(job / "mps")
+    env = Machine.create(job / "machine", card(0, 4000 * MB)).environment(**fake.variables)
+    (job / "grow.py").write_text(GROW)
+    with launched("--mps", "grow.py", backend="auto", env=env) as launch:
+        output, _ = launch.communicate(timeout=TIMEOUT_S)
+    assert launch.returncode == 0 and "Traceback" not in output, output
+    (start,), (first, *added) = fake.events("start"), json.loads((job / "workers.json").read_text())
+    assert added and all((each["added"], each["protocol"]) == ("1", "tls") for each in added)
+    assert {(each["pipes"], each["gpus"]) for each in (first, *added)} == {(start["pipes"], uuid_of(0))}
+    assert len(fake.events("quit")) == 1 and not os.path.exists(start["pipes"])
+    assert not any(psutil.pid_exists(each["pid"]) for each in (first, *added))
 
 
 def test_losing_every_node_stops_the_script(job):
