@@ -127,3 +127,15 @@ def test_snakemakes_jobs_are_clients_of_its_mps(machine, fake, tmp_path):
     assert snakefiles.run(tmp_path, snakefile, "-j", "1", "--gpuflow-mps", env=environment) == 0
     assert [start["pipes"] for start in fake.events("start")] == (tmp_path / "pipes").read_text().split()
     assert len(fake.events("quit")) == 1
+
+
+def test_a_worker_that_only_runs_programs_holds_no_context(run):
+    assert [worker["has_context"] for worker in run("run_a_program")["workers"]] == [False]
+
+
+def test_an_exclusive_card_has_one_worker_unless_there_is_mps(run, machine):
+    machine.reset(card(exclusive_process=True))
+    found = run("queue_briefly")
+    assert (found["started"], found["workers"]) == (0, 1)
+    run("run_a_program", workers_per_device=2, error="Exclusive_Process mode, so 2 workers can share it only")
+    assert len(run("run_a_program", workers_per_device=2, mps=True)["workers"]) == 2
