@@ -42,7 +42,10 @@ def test_eight_results_of_a_fifth_of_the_device_are_kept_used_and_gathered(machi
     assert max(row["used_bytes"] for row in rows(store, "samples")) <= 100 * MB
 
 
-@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize(
+    "options",
+    [*WORKERS, pytest.param({"device_memory_limit": None}, id="dask-cuda with a limit on RAM", marks=needs_dask_cuda)],
+)
 def test_results_from_before_a_run_spill_and_those_spilled_stay_readable_after_it(machine, store, options):
     run_script(machine, store, "come_and_go", options, "held thrice")
 

@@ -1,5 +1,6 @@
 """A user's script that keeps more wrapped arrays than its GPU holds. It ends with an error if one comes back wrong."""
 
+import gc
 import json
 import sys
 from contextlib import contextmanager
@@ -102,6 +103,10 @@ def come_and_go(client, attached, names):
         hooks = core.serialize_and_split, getattr(slow, "dump", None), sorter, dask_worker.handlers["get_data"]
         return [hook for hook in map(repr, hooks) if "DataTap" in hook or "_Sending" in hook]
 
+    def has_stopped_spilling(dask_worker):
+        gc.collect()
+        return getattr(getattr(dask_worker.data, "fast", None), "closed", False)
+
     def buffers():
         return client.run(lambda dask_worker: type(getattr(dask_worker.data, "device_buffer", dask_worker.data)))
 
@@ -116,6 +121,7 @@ def come_and_go(client, attached, names):
         futures = overfill(client, name)
         assert not {future.key for future in earlier} & set().union(*on_device(client).values())
     assert not any(client.run(hooked).values())
+    assert not any(client.run(has_stopped_spilling).values())
     use(client, earlier, name)
     use(client, futures, name)
 

@@ -124,6 +124,7 @@ class DataTap:
             @self._undo.callback
             def restore_device_dict() -> None:
                 if data.device_keys <= data.device_func.keys():
+                    data.device_buffer.slow = {}  # a buffer that is collected closes what lies behind it
                     data.device_buffer = data.device_func
 
     def _hook_dump(self, slow: Any) -> None:

@@ -3,10 +3,13 @@
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
 
 from gpuflow.devices.pickling.blocks import Blocks, Reduction
 from gpuflow.devices.pickling.views import HostBytes
+
+_enable_x64: Any = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
 
 
 def view_of(array: Any) -> None:
@@ -26,5 +29,5 @@ def reduce(array: Any, blocks: Blocks) -> Reduction:
 def _rebuild(content: HostBytes, shape: tuple[int, ...], dtype: Any, platform: str, is_committed: bool) -> Any:
     device = jax.local_devices(backend=platform)[0]
     # A task may have had 64-bit types turned on for its own thread alone.
-    with jax.default_device(device), jax.enable_x64(True):
+    with jax.default_device(device), _enable_x64(True):
         return jax.device_put(content.view(dtype).reshape(shape), device if is_committed else None).block_until_ready()
