@@ -2,20 +2,25 @@
 PYTHON ?= python3
 # cu12 or cu13 where there is a GPU, and nothing where there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/cu\1/p')
-PACKAGING := pyproject.toml setup.py gpuflow/devices/_numpy_account.c
+PACKAGING := pyproject.toml setup.py $(shell find gpuflow -name '*.[ch]')
 # Tests run side by side, so their libraries get one thread each.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest
 OUT ?= build/gpu-results
 
-.PHONY: demo test lint test-dask-cuda test-slurm wheels gpu
+.PHONY: demo test lint test-dask-cuda test-cuda-libraries test-slurm wheels gpu
 
 .venv/installed: EXTRAS = test,lint
 .venv-demo/installed: EXTRAS = workflows$(CUDA:%=,%)
-.venv-dask-cuda/installed: EXTRAS = test,cu13
+.venv-dask-cuda/installed .venv-cuda-libraries/installed: EXTRAS = test,cu13
 %/installed: $(PACKAGING)
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --disable-pip-version-check uv
 	$*/bin/uv pip install --quiet --compile-bytecode --python $*/bin/python --editable '.[$(EXTRAS)]'
+	touch $@
+
+# pip finds PyTorch's CUDA build in places where uv does not look.
+.venv-cuda-libraries/libraries: .venv-cuda-libraries/installed
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check torch==2.14.1 'jax[cuda13]'
 	touch $@
 
 demo: export PATH := $(CURDIR)/.venv-demo/bin:$(PATH)
@@ -41,7 +46,12 @@ lint: .venv/installed
 # The cluster tests again, with the real dask-cuda and the Dask that it pins. They need no GPU.
 test-dask-cuda: export PATH := $(CURDIR)/.venv-dask-cuda/bin:$(PATH)
 test-dask-cuda: .venv-dask-cuda/installed
-	$(PYTEST) -n 3 --dist loadfile -m 'not gpu and not slurm' tests/cluster tests/cuda tests/tasks tests/launch tests/plugins/test_gpus.py $(ARGS)
+	$(PYTEST) -n 3 --dist loadfile -m 'not gpu and not slurm' tests/cluster tests/cuda tests/tasks tests/launch tests/plugins/test_gpus.py tests/workflows/test_throughput.py $(ARGS)
+
+# The CUDA builds of PyTorch, JAX, CuPy and Numba, on the fake GPU.
+test-cuda-libraries: export PATH := $(CURDIR)/.venv-cuda-libraries/bin:$(PATH)
+test-cuda-libraries: .venv-cuda-libraries/libraries
+	$(PYTEST) -n 2 --dist loadfile -m 'not gpu and not slurm' tests/cuda_libraries $(ARGS)
 
 test-slurm: .venv/installed
 	tests/slurm/with-slurm.sh python -m pytest -m slurm tests/slurm
@@ -51,10 +61,7 @@ GPU_PYTHON_VERSION ?= 3.12
 wheels:
 	rm -rf wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
-		$(foreach glibc,2_17 2_24 2_28,--platform manylinux_$(glibc)_x86_64) --dest wheels -r benchmarks/gpu-wheels.txt
+		$(foreach glibc,2014 _2_17 _2_24 _2_28,--platform manylinux$(glibc)_x86_64) --dest wheels -r benchmarks/gpu-wheels.txt
 
-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/plugins:$(CURDIR)/build/gpu-site:$(PYTHONPATH)
 gpu:
-	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu-site wheels/*.whl)
-	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m benchmarks.gpu $(OUT)
+	$(PYTHON) -m benchmarks.gpu $(PARTS) -o $(OUT)

@@ -72,6 +72,7 @@ def unmetered_memory(backend: Backend, free_before_bytes: int | None) -> Facts:
         as_task(backend, use_libraries)
         all_running.wait()
 
+    cupy.cuda.runtime.free(0)  # makes the context
     started_bytes = usable_bytes()
     as_task(backend, use_libraries)
     one_thread_bytes = usable_bytes()
@@ -89,7 +90,7 @@ def unmetered_memory(backend: Backend, free_before_bytes: int | None) -> Facts:
 def freeing_beside_a_kernel(backend: Backend) -> Facts:
     """The time to allocate and free a block while another stream runs a long kernel."""
     cupy = backend.arrays
-    spin, neighbour = cupy.RawKernel(SPIN, "spin"), cupy.cuda.Stream()
+    spin, neighbour = cupy.RawKernel(SPIN, "spin"), cupy.cuda.Stream(non_blocking=True)
 
     def seconds_beside_kernel(allocate: Callable[[int], Any]) -> float:
         spin((1,), (1,), (np.int64(_NEIGHBOUR_CYCLES),), stream=neighbour)

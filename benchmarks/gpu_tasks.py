@@ -28,7 +28,7 @@ def opened_gpu(*, kernels: bool = False) -> Iterator[Backend]:
 
 
 def as_task(backend: Backend, call: Callable[[], T]) -> tuple[T, Measurement]:
-    """On a stream of its own, under a meter without a limit."""
+    """Under a meter without a limit."""
     meter = backend.meter(None, lambda _: False)
     return meter.run(call), meter.close()
 

@@ -2,7 +2,7 @@
 
     gpuflow run workflows/training.py
 
-PyTorch's memory is opaque to gpuflow, so on a GPU these tasks share a card only from separate worker processes.
+On a GPU each of these tasks takes a worker process, and gpuflow adds processes to the card as they queue.
 """
 
 import itertools

@@ -59,7 +59,7 @@ class Rig:
                 cluster = gpuflow.local_cluster(
                     1, shape.threads, backend=self.backend, workers_per_device=shape.processes, dashboard_address=None
                 )
-                stack.callback(_close, cluster)
+                stack.callback(close_cluster, cluster)
                 self._clients[shape] = stack.enter_context(Client(cluster, set_as_default=False))
             self._stack = stack.pop_all()
         return self
@@ -75,10 +75,10 @@ class Rig:
                 if failure := _attempt(partial(future.result, _RUN_TIMEOUT_S))[1]:
                     raise ClusterError(f"a small run to warm up failed: {failure}")
                 future.cancel()
-                self._settle(client)
+                _settle(client, on_gpu=self.gpu_uuid is not None)
 
     def run_stock(self, case: Case, graph: Graph, shape: Shape) -> Outcome:
-        return self._run(case, graph.tasks, graph.output, self._clients[shape])
+        return timed_run(case, graph.tasks, graph.output, self._clients[shape], self.gpu_uuid)
 
     def run_declared(
         self, case: Case, graph: Graph, shape: Shape, sizes: Mapping[Hashable, int], capacity_bytes: int
@@ -88,42 +88,57 @@ class Rig:
         client.run(_offer_memory, capacity_bytes)
         annotations = {"resources": lambda key: {"memory": min(sizes.get(key, 0), capacity_bytes)}}
         tasks = HighLevelGraph({"all": MaterializedLayer(graph.tasks, annotations)}, {"all": set()})
-        return self._run(case, tasks, graph.output, client)
+        return timed_run(case, tasks, graph.output, client, self.gpu_uuid)
 
     def run_attached(
         self, case: Case, graph: Graph, shape: Shape, store: Path, capacity_bytes: int | None, mode: str = "place"
     ) -> Outcome:
         client = self._clients[shape]
         with gpuflow.attach(client, store, backend=self.backend, capacity=capacity_bytes, mode=mode) as run:
-            outcome = self._run(case, graph.tasks, graph.output, client)
-        if "failed" in gpuflow.read(store, "events", run=run.id)["message"].to_pylist():
-            raise ClusterError("gpuflow detached during a run, so its time would be stock Dask's")
+            outcome = timed_run(case, graph.tasks, graph.output, client, self.gpu_uuid)
+        check_still_attached(store, run.id)
         return outcome
 
-    def _run(self, case: Case, tasks: Any, output: Hashable, client: Client) -> Outcome:
-        if not self.gpu_uuid:
-            gc.collect()  # or one run would pay for the garbage of those before it
-        gauge = GpuGauge(self.gpu_uuid) if self.gpu_uuid else HostGauge(client)
-        started_cpu_s, started_s = _cpu_s(client), time.perf_counter()
-        future = client.get(tasks, output, sync=False)
-        results, failure = _attempt(lambda: future.result(_RUN_TIMEOUT_S))
-        makespan_s, cpu_s = time.perf_counter() - started_s, _cpu_s(client) - started_cpu_s
-        usage = gauge.stop()
-        future.cancel()
-        self._settle(client)
-        return Outcome(makespan_s, cpu_s, *usage, failure or _attempt(lambda: case.check(results))[1])
 
-    def _settle(self, client: Client) -> None:
-        """The next run uses the same keys, and must find none of them computed."""
-        deadline = time.monotonic() + _RUN_TIMEOUT_S
-        while client.run_on_scheduler(_scheduler_has_tasks) or any(client.run(_worker_has_tasks).values()):
-            if time.monotonic() > deadline:
-                raise ClusterError("a run's tasks are still on the cluster long after it was cancelled")
-            time.sleep(0.01)
-        client.run(release_caches, self.gpu_uuid is not None)
+def timed_run(case: Case, tasks: Any, output: Hashable, client: Client, gpu_uuid: str | None) -> Outcome:
+    if not gpu_uuid:
+        gc.collect()  # or one run would pay for the garbage of those before it
+    gauge = GpuGauge(gpu_uuid) if gpu_uuid else HostGauge(client)
+    started_cpu_s, started_s = _cpu_s(client), time.perf_counter()
+    future = client.get(tasks, output, sync=False)
+    results, failure = _attempt(lambda: future.result(_RUN_TIMEOUT_S))
+    makespan_s = time.perf_counter() - started_s
+    cpu_s = sum(used_s - started_cpu_s.get(process, 0.0) for process, used_s in _cpu_s(client).items())
+    usage = gauge.stop()
+    future.cancel()
+    _settle(client, on_gpu=gpu_uuid is not None)
+    return Outcome(makespan_s, cpu_s, *usage, failure or _attempt(lambda: case.check(results))[1])
 
 
-def _close(cluster: Any) -> None:
+def check_still_attached(store: Path, run_id: str) -> None:
+    if "failed" in gpuflow.read(store, "events", run=run_id)["message"].to_pylist():
+        raise ClusterError("gpuflow detached during a run, so its time would be stock Dask's")
+
+
+def _settle(client: Client, *, on_gpu: bool) -> None:
+    """The next run uses the same keys, and must find none of them computed."""
+    deadline = time.monotonic() + _RUN_TIMEOUT_S
+    while client.run_on_scheduler(_scheduler_has_tasks) or any(_on_workers(client, _worker_has_tasks).values()):
+        if time.monotonic() > deadline:
+            raise ClusterError("a run's tasks are still on the cluster long after it was cancelled")
+        time.sleep(0.01)
+    _on_workers(client, release_caches, on_gpu)
+
+
+def _on_workers(client: Client, call: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    """gpuflow may retire a worker that it has added at any moment."""
+    answers = client.run(call, *arguments, on_error="return")
+    if errors := [each for each in answers.values() if isinstance(each, Exception) and not isinstance(each, OSError)]:
+        raise errors[0]
+    return {worker: answer for worker, answer in answers.items() if not isinstance(answer, OSError)}
+
+
+def close_cluster(cluster: Any) -> None:
     # On a busy machine a killed worker can take longer to go than Dask waits.
     with suppress(TimeoutError):
         cluster.close()
@@ -136,8 +151,8 @@ def _attempt(call: Callable[[], Any]) -> tuple[Any, str | None]:
         return None, f"{type(error).__name__}: {error}"
 
 
-def _cpu_s(client: Client) -> float:
-    return time.process_time() + float(sum(client.run(time.process_time).values()))
+def _cpu_s(client: Client) -> dict[str, float]:
+    return {"client": time.process_time(), **_on_workers(client, time.process_time)}
 
 
 async def _offer_memory(capacity_bytes: int, dask_worker: Any) -> None:
