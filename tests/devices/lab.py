@@ -1,17 +1,20 @@
-"""Where a test of a back end runs. With a GPU, fake or real, that is a process of its own.
+"""Where a test of a back end runs. With a GPU, fake or real, that is another process.
 
 CuPy's allocator, CUDA's context and the fakes all belong to a process. So a helper that has imported CuPy, without
-starting CUDA, forks once for each test.
+starting CUDA, forks one. A real card is slow to make a context, so tests may share a fork for as long as each leaves it
+as it found it.
 """
 
+import faulthandler
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import cloudpickle
 import pytest
@@ -85,17 +88,20 @@ class Helper:
     def __init__(self, environment):
         command = [sys.executable, "-c", f"import {__name__} as lab; lab._serve()"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self._is_used = False
 
-    def call(self, test, arguments):
+    def call(self, test, arguments, *, may_share=False, limit_s=2 * TIMEOUT_S):
+        """A test that takes longer than the limit prints its stacks and fails."""
+        if self._is_used and not may_share:
+            self._ask(None)
         # By value, so that its assertions stay as pytest has rewritten them.
         module = sys.modules[test.__module__]
         cloudpickle.register_pickle_by_value(module)
         try:
-            pickle.dump(cloudpickle.dumps((test, arguments)), self._process.stdin)
+            request = cloudpickle.dumps((test, arguments)), may_share, limit_s
         finally:
             cloudpickle.unregister_pickle_by_value(module)
-        self._process.stdin.flush()
-        outcome, text = pickle.load(self._process.stdout)
+        outcome, text = self._ask(request)
         if outcome == "skipped":
             pytest.skip(text)
         if outcome == "failed":
@@ -104,30 +110,90 @@ class Helper:
     def close(self):
         self._process.communicate(timeout=3 * TIMEOUT_S)
 
+    def _ask(self, request):
+        """None only ends the present fork."""
+        pickle.dump(request, self._process.stdin)
+        self._process.stdin.flush()
+        outcome, text, self._is_used = pickle.load(self._process.stdout)
+        return outcome, text
+
 
 def _serve():
     import cupy  # noqa: F401
 
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+
+    def answer(*words):
+        pickle.dump(words, answers)
+        answers.flush()
+
     while sys.stdin.buffer.peek(1):
         request = pickle.load(sys.stdin.buffer)
         if not (pid := os.fork()):
-            signal.alarm(2 * TIMEOUT_S)
-            pickle.dump(_outcome(request), answers)
-            answers.flush()
+            try:
+                _run_tests(request, answer)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
             os._exit(0)
         if status := os.waitpid(pid, 0)[1]:
-            pickle.dump(("failed", f"its process ended with {os.waitstatus_to_exitcode(status)}"), answers)
-            answers.flush()
+            answer("failed", f"its process ended with {os.waitstatus_to_exitcode(status)}", False)
 
 
-def _outcome(request):
+def _run_tests(request, answer):
+    """This one, and those that follow for as long as the process can be shared."""
+    environment = dict(os.environ)
+    while request is not None:
+        pickled, may_share, limit_s = request
+        faulthandler.dump_traceback_later(limit_s, exit=True)
+        backends = []
+        outcome, text = _outcome(pickled, backends)
+        os.environ.clear()
+        os.environ.update(environment)
+        may_go_on = may_share and outcome != "failed" and _tidy_up(backends)
+        faulthandler.cancel_dump_traceback_later()
+        answer(outcome, text, may_go_on)
+        if not (may_go_on and sys.stdin.buffer.peek(1)):
+            return
+        request = pickle.load(sys.stdin.buffer)
+    answer("ended", "", False)
+
+
+def _outcome(pickled, backends):
+    """It adds the back ends that the test has opened to the list."""
+    arguments = {}
     try:
-        test, arguments = pickle.loads(request)
+        test, arguments = pickle.loads(pickled)
         test(**arguments)
     except pytest.skip.Exception as skip:
         return "skipped", str(skip)
     except BaseException:
         return "failed", traceback.format_exc()
+    finally:
+        backends += [lab.backend for lab in arguments.values() if isinstance(lab, Lab) and lab.backend]
     return "passed", ""
+
+
+def _tidy_up(backends):
+    """Returns whether the next test would find nothing of the last: no thread, meter, memory or fault."""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join(0.2)
+    if threading.active_count() > 1:
+        return False
+    try:
+        closed = [weakref.ref(backend) for backend in backends]
+        while backends:
+            if not _closes_clean(backends.pop()):
+                return False
+        # This fails beside a back end that was opened some other way, and collects those that were closed.
+        return _closes_clean(Lab("gpu").open()) and not any(backend() for backend in closed)
+    except Exception:
+        return False
+
+
+def _closes_clean(backend):
+    with closing(backend):
+        backend.release_caches()
+        return not (backend.resident_bytes() or backend.is_poisoned_by(RuntimeError()))
