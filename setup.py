@@ -18,10 +18,8 @@ class BuildWithDriverMeter(build_ext):
     def build_extension(self, extension):
         if extension.name == METER:
             empty = Path(self.build_temp, DRIVER_LINK)
-            empty.parent.mkdir(parents=True, exist_ok=True)
-            self.compiler.link_shared_object(
-                ["-xc", "/dev/null"], str(empty), extra_postargs=[f"-Wl,-soname,{empty.name}"]
-            )
+            options = ["-xc", "/dev/null", f"-Wl,-soname,{empty.name}"]
+            self.compiler.link_shared_object([], str(empty), extra_postargs=options)
             extension.extra_link_args += ["-Wl,--no-as-needed", str(empty)]
         super().build_extension(extension)
 

@@ -7,6 +7,7 @@ seconds since the epoch, and a JSON column is a dict. Columns are frozen for a f
 import json
 import shlex
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Any, Literal, TypeAlias
 
 import pyarrow as pa
@@ -16,6 +17,17 @@ FORMAT_VERSION = 1
 Features: TypeAlias = Mapping[str, float | str]
 Row: TypeAlias = dict[str, Any]
 Status: TypeAlias = Literal["ok", "restarted", "oom", "error", "cancelled", "lost"]
+
+
+class MemoryScope(IntEnum):
+    """By what a running task's device memory can be told from its co-tenants', as far as it has shown."""
+
+    #: It has allocated nothing yet, and may be about to start a library such as PyTorch.
+    UNKNOWN = 0
+    THREAD = 1
+    #: It needs a process to itself: a worker's slot, or a program's own.
+    PROCESS = 2
+
 
 #: The outcomes in a `run_ended` event that are no fault of the run's, and did not cut it short.
 ORDERLY_OUTCOMES = ("ok", "replaced", "scheduler_closed")
@@ -120,8 +132,8 @@ ATTEMPTS = pa.schema(
         "final_lease_bytes": _INT,  # the largest that it grew to
         "overdrawn_bytes": _INT,
         "peak_bytes": _INT,  # its own allocations: result included, inputs not
-        # Exact: numpy_allocator, cupy_allocator. Library counters: torch_counters, rmm_counters, jax_counters.
-        # Sampled: nvml_process, process_tree_pss. From another tool: imported.
+        # Exact: numpy_allocator, cupy_allocator, driver_meter. Sampled: nvml_process, process_tree_pss. From another
+        # tool: imported. In older stores, a library's own counters: torch_counters, rmm_counters, jax_counters.
         "peak_method": _TEXT,
         "peak_is_lower_bound": pa.bool_(),
         "host_peak_bytes": _INT,  # RAM beside the device's memory, on `cuda`

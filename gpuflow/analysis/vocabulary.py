@@ -29,7 +29,7 @@ _WAIT_REASONS = {
     "spill": "stored results were being moved off the device to make room",
     "read_ahead": "its result would have taken the room of tasks that work on earlier results",
     "exclusive": "either it or a running task needed the device to itself",
-    "opaque": "a process runs only one task at a time whose memory cannot be metered",
+    "opaque": "a worker process runs one task at a time that uses PyTorch, JAX or their like",
     "host_memory": "the worker had too little host memory free",
     "resources": "the Dask resources that it asks for were in use",
     "no_worker": "no worker that could run it was connected",
@@ -48,6 +48,7 @@ _STATUSES = {
 _PEAK_METHODS = {
     "numpy_allocator": "exact, from NumPy's allocator",
     "cupy_allocator": "exact, from CuPy's allocator",
+    "driver_meter": "exact, from the driver meter, with the library's cache",
     "torch_counters": "from PyTorch's own counters",
     "rmm_counters": "from RMM's own counters",
     "jax_counters": "from JAX's own counters",
@@ -57,7 +58,13 @@ _PEAK_METHODS = {
 }
 
 #: By the last word of a peak's method.
-_PEAK_QUALITIES = {"allocator": "exact", "counters": "library's counters", "process": "sampled", "pss": "sampled"}
+_PEAK_QUALITIES = {
+    "allocator": "exact",
+    "meter": "exact",
+    "counters": "library's counters",
+    "process": "sampled",
+    "pss": "sampled",
+}
 
 _ENERGY_METHODS = {
     "nvml_counter": "NVML's energy counter, with the task alone on its device",

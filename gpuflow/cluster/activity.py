@@ -21,8 +21,8 @@ _DELEGATING = tuple(f"{os.sep}{name}" for name in ("subprocess.py", "concurrent"
 class Watch:
     """Follows one attempt from look to look."""
 
-    #: The activity and the peak that the scheduler last heard of.
-    reported: tuple[Activity, int | None] = (Activity.BUSY, None)
+    #: The activity, the peak and the scope that the scheduler last heard of.
+    reported: tuple[int, int, int] | None = None
     _looked_at_s: float | None = None
     _cpu_s: float = 0.0
     _quiet_s: float = 0.0

@@ -195,8 +195,8 @@ class Dispatcher:
         self._restricted.pop(job.key, None)
         device_ids = () if job.devices == 0 else (lease.worker.device.id, *(each.id for each in lease.companions))
         limit_bytes = lease.size_bytes if device_ids else None
-        terms = (limit_bytes, job.description.paths, device_ids, lease.watches_opaque, job.external, job.restartable)
-        self._order_for(lease, "grant", *terms)
+        terms = (limit_bytes, job.description.paths, device_ids, lease.has_slot, job.external, job.reruns_itself)
+        self._order_for(lease, "grant", *terms, lease.solitary and not lease.is_probe)
         return True
 
     def _resubmit_without_guesses(self, job: Job) -> None:

@@ -14,8 +14,8 @@ from gpuflow.settings import Settings
 
 #: Without a `capacity`, a host device is this share of its worker's memory: the point at which Dask itself spills.
 HOST_SHARE = 0.6
-#: The workers of one device sample at different moments, so the lowest of their last few figures is the one believed.
-_READINGS_PER_WORKER = 2
+#: A block may change hands during a reading, so the lowest of the last few is the one believed.
+_READINGS = 2
 _NOTHING_HELD = {"used_bytes": 0, "leased_bytes": 0, "resident_bytes": 0, "running": 0, "power_w": None}
 
 
@@ -58,7 +58,8 @@ class Fleet:
         self._settings, self._placement, self._recorder = settings, placement, recorder
         self.members: dict[str, Member] = {}
         self.backends: set[str] = set()
-        self._capacities: dict[str, deque[int]] = {}
+        #: By GPU, its latest measures of what is free or held by its workers.
+        self._readings: dict[str, deque[int]] = {}
         self._energy_j: dict[str, float] = {}
         self._departed: dict[str, dict[str, Any]] = {}
 
@@ -68,6 +69,8 @@ class Fleet:
         soft = info.backend == "host" and self._settings.capacity_of(info.device_id) is None
         device = Device(info.device_id, capacity_bytes, info.backend, info.host, info.model, soft)
         device.cores, device.is_mig_instance = info.extra.get("cores"), info.is_mig_instance
+        device.meters_tasks, device.meters_programs = info.meters_tasks, info.meters_programs
+        device.context_bytes, device.is_exclusive_process = info.context_bytes, info.is_exclusive_process
         worker = Worker(ws.address, device, ws.nthreads, info.pool_limit_bytes, ws.resources, info.allocation)
         worker.host_room_bytes = sample.host_room_bytes
         self._placement.add_worker(worker)
@@ -75,6 +78,8 @@ class Fleet:
         self.backends.add(info.backend)
         self._recorder.device(info, min(capacity_bytes, info.pool_limit_bytes or capacity_bytes), soft=soft)
         self._recorder.event("worker_joined", None, ws.address, info.device_id, threads=ws.nthreads, name=str(ws.name))
+        if len(worker.device.workers) > 1:
+            self._make_room_for_context(member)
         self.note_sample(member, sample)
         return member
 
@@ -87,8 +92,9 @@ class Fleet:
             self._recorder.lost(execution, f"its worker, {address}, left")
         self._placement.remove_worker(member.worker)
         self._recorder.event("worker_left", None, address, device.id)
-        if not device.workers:
-            self._capacities.pop(device.id, None)
+        self._readings.pop(device.id, None)
+        if device.workers:
+            self._measure(self.on(device)[0])
 
     def on(self, device: Device) -> list[Member]:
         return [self.members[worker.id] for worker in device.workers]
@@ -96,16 +102,8 @@ class Fleet:
     def note_sample(self, member: Member, sample: Sample) -> None:
         member.sample, member.worker.host_room_bytes = sample, sample.host_room_bytes
         device = member.worker.device
-        sharers = self.on(device)
-        if sample.free_bytes is not None and sample.held_bytes is not None:
-            ours_or_free = sample.free_bytes + sum(each.sample.held_bytes or 0 for each in sharers)
-            recent = self._capacities.setdefault(device.id, deque())
-            recent.append(capacity_of(member.info, self._settings, ours_or_free_bytes=ours_or_free, limit_bytes=None))
-            while len(recent) > _READINGS_PER_WORKER * len(sharers):
-                recent.popleft()
-            if min(recent) != device.capacity_bytes:
-                self._placement.set_capacity(device, min(recent))
-        if member is sharers[0]:
+        self._measure(member)
+        if member.worker is device.workers[0]:
             row = {**self._memory_of(device), "time": sample.at, "extra": sample.extra or None}
             row.update(power_w=sample.power_w, utilisation=sample.utilisation)
             self._recorder.sample(row, sample.energy_j)
@@ -116,11 +114,38 @@ class Fleet:
         """The devices that are here, or once all have left, those that were."""
         return [self._describe(each) for each in self._placement.ledger.devices.values()] or [*self._departed.values()]
 
+    def _measure(self, member: Member) -> None:
+        """Each worker knows only what it holds itself. Their figures add up if all saw the device in one state."""
+        device, sample = member.worker.device, member.sample
+        sharers = self.on(device)
+        for other in sharers:
+            is_stale = other.worker.leases and abs(other.sample.at - sample.at) > self._settings.sample_interval_s / 2
+            if is_stale or other.sample.held_bytes is None or other.sample.free_bytes != sample.free_bytes:
+                return
+        if sample.free_bytes is not None:
+            recent = self._readings.setdefault(device.id, deque(maxlen=_READINGS))
+            recent.append(self._capacity_bytes(member))
+            if min(recent) != device.capacity_bytes:
+                self._placement.set_capacity(device, min(recent))
+
+    def _make_room_for_context(self, member: Member) -> None:
+        """At once, not at the next clean reading. Only an added worker will leave for a task that needs the room."""
+        device = member.worker.device
+        if member.sample.free_bytes is not None and (lost := device.capacity_bytes - self._capacity_bytes(member)) > 0:
+            self._readings.pop(device.id, None)
+            self._placement.set_capacity(device, device.capacity_bytes - lost, 0 if member.info.is_added else lost)
+
+    def _capacity_bytes(self, member: Member) -> int:
+        held_bytes = sum(each.sample.held_bytes or 0 for each in self.on(member.worker.device))
+        ours_or_free = (member.sample.free_bytes or 0) + held_bytes
+        return capacity_of(member.info, self._settings, ours_or_free_bytes=ours_or_free, limit_bytes=None)
+
     def _describe(self, device: Device) -> dict[str, Any]:
         return {
             **self._memory_of(device),
             "backend": device.backend,
             "model": device.model,
+            "driver_meter": device.meters_tasks if device.backend == "cuda" else None,
             "running": len(self._recorder.running.get(device.id, ())),
             "most_running": self._recorder.most_running[device.id],
             "power_w": self.on(device)[0].sample.power_w,

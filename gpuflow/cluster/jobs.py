@@ -42,6 +42,11 @@ class Job(Task):
     estimate: Estimate | None = None
     estimated_by: tuple[str, int] | None = None
 
+    @property
+    def reruns_itself(self) -> bool:
+        """A workflow manager's job can be stopped to make room too, but it is the manager that submits it again."""
+        return self.restartable and self.description.restartable
+
 
 def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
     summaries: dict[Hashable, ValueSummary | int] = {}
@@ -77,7 +82,7 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         declared_bytes=description.peak_bytes,
         least_bytes=description.least_peak_bytes,
         exclusive=description.exclusive or has_one_chance,
-        restartable=description.restartable and not has_one_chance,
+        restartable=(description.restartable or description.external) and not has_one_chance,
         devices=description.devices,
         external=description.external,
         # A workflow manager retries a program under a new key.

@@ -28,6 +28,7 @@ _FIRST_FIT_PATIENCE_S = 0.02
 _WORTH_WAITING_BYTES = 10**5
 #: A bound is good enough for now if it is within this factor of the peak, give or take a trifle.
 _LOOSE, _TRIFLE_BYTES = 1.25, 2**15
+_UNMEASURABLE = Estimate(0, 0, is_per_process=True, is_unmeasurable=True)
 
 
 @dataclass(eq=False)
@@ -44,7 +45,10 @@ class _Kind:
     provisional: Estimate | None = None
     generation: int = 0
     observed_count: int = 0
-    is_opaque: bool = False
+    is_per_process: bool = False
+    #: It has run a GPU out of memory that nothing could measure. Until a peak is known, its tasks run alone.
+    hides_memory: bool = False
+    unmetered_bytes: int = 0
     output_bytes: int | None = None
     host_peaks: deque[int] = field(default_factory=lambda: deque(maxlen=_HOST_PEAKS_KEPT))
 
@@ -110,21 +114,24 @@ class Learning:
         """`estimate` is what the attempt was placed by."""
         kind = self._kind(backend, job.kind)
         if outcome.rare:
-            self._note_outputs(job.kind, outcome.rare["extra"])
-        if not kind.is_opaque and (outcome.is_opaque or _hides_memory(backend, outcome.status, outcome.peak_bytes)):
-            kind.is_opaque, kind.provisional, kind.generation = True, None, kind.generation + 1
+            self._note_extra(kind, outcome.rare["extra"])
+        if outcome.is_per_process and not kind.is_per_process:
+            kind.is_per_process, kind.provisional, kind.generation = True, None, kind.generation + 1
+        if _hides_memory(backend, outcome.status, outcome.peak_bytes):
+            kind.is_per_process = kind.hides_memory = True
+            kind.generation += 1
         if outcome.host_peak_bytes is not None and backend == "cuda":
             kind.host_peaks.append(outcome.host_peak_bytes)
         if outcome.output_bytes is not None:
             kind.output_bytes = max(kind.output_bytes or 0, outcome.output_bytes)
         peak_bytes, succeeded = outcome.peak_bytes, outcome.status == "ok"
-        # An unmeasured peak is never learned as zero where that could overfill a device.
-        is_safe_to_guess = not kind.is_opaque and (backend == "host" or succeeded)
-        if kind.provisional is None and (is_safe_to_guess or (succeeded and peak_bytes is not None)):
+        if kind.provisional is None and (succeeded or (backend == "host" and not kind.is_per_process)):
             size_bytes = peak_bytes or 0
-            upper_bytes = 2 * size_bytes if kind.is_opaque else size_bytes
+            upper_bytes = 2 * size_bytes if kind.is_per_process else size_bytes
             known_s = duration_s if succeeded else None
-            kind.provisional = Estimate(upper_bytes, size_bytes, known_s, None, kind.is_opaque, basis="one attempt")
+            kind.provisional = Estimate(
+                upper_bytes, size_bytes, known_s, None, kind.is_per_process, basis="one attempt"
+            )
             kind.generation += 1
         if peak_bytes is None or outcome.status not in ("ok", "oom", "restarted"):
             return
@@ -149,7 +156,7 @@ class Learning:
         forecaster = kind.forecasters.get(version)
         if forecaster is None:
             self.is_ready_for(job, kind.backend)
-            return kind.provisional
+            return _UNMEASURABLE if kind.hides_memory else kind.provisional
         try:
             forecast = forecaster.forecast(job.description.features)
         except Exception as error:
@@ -160,15 +167,18 @@ class Learning:
             forecast.likely_bytes,
             forecast.duration_s,
             forecast.pattern,
-            kind.is_opaque,
+            kind.is_per_process,
             max(kind.host_peaks) if kind.host_peaks else 0,
             forecast.basis,
             kind.output_bytes,
+            kind.unmetered_bytes,
         )
 
-    def _note_outputs(self, kind: str, extra: Row) -> None:
+    def _note_extra(self, kind: _Kind, extra: Row) -> None:
         if isinstance(places := extra.get("output_paths"), list):
-            self.output_paths[kind] = places
+            self.output_paths[kind.name] = places
+        if isinstance(size_bytes := extra.get("unmetered_bytes"), int):
+            kind.unmetered_bytes = max(kind.unmetered_bytes, size_bytes)
 
     def _kind(self, backend: str, name: str) -> _Kind:
         kind = self._kinds.get((backend, name))
@@ -231,13 +241,13 @@ class Learning:
             return []
         self._remembered.remove((kind.backend, kind.name))
         rows = self._history.rows(kind.backend, kind.name)
-        kind.is_opaque |= any(row["extra"].get("opaque") for row in rows[-_WELL_KNOWN:])
-        kind.is_opaque |= any(_hides_memory(kind.backend, row["status"], row["peak_bytes"]) for row in rows)
+        kind.hides_memory |= any(_hides_memory(kind.backend, row["status"], row["peak_bytes"]) for row in rows)
+        kind.is_per_process |= kind.hides_memory or any(row["extra"].get("opaque") for row in rows[-_WELL_KNOWN:])
         kind.host_peaks.extend(row["host_peak_bytes"] for row in rows if row["host_peak_bytes"] is not None)
         kind.output_bytes = max((row["output_bytes"] for row in rows if row["output_bytes"]), default=None)
         kind.observed_count += len(rows)
         for row in rows:
-            self._note_outputs(kind.name, row["extra"])
+            self._note_extra(kind, row["extra"])
         return observations_of(rows)
 
 
@@ -252,5 +262,4 @@ def _is_news(peak_bytes: int, estimate: Estimate | None, observed_count: int) ->
 
 
 def _hides_memory(backend: str, status: str, peak_bytes: int | None) -> bool:
-    """It ran a GPU out of memory that nothing could measure. Until a peak is known, its kind's tasks run alone."""
     return backend == "cuda" and status == "oom" and peak_bytes is None

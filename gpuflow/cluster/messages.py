@@ -23,9 +23,11 @@ class Terms(NamedTuple):
     limit_bytes: int | None
     paths: tuple[str, ...] = ()
     device_ids: tuple[str, ...] = ()
-    watch_opaque: bool = False
+    has_slot: bool = False
     external: bool = False
     restartable: bool = True
+    #: It has the device to itself, so no error of its can be put down to sharing.
+    is_exclusive: bool = False
 
 
 class Outcome(NamedTuple):
@@ -41,7 +43,7 @@ class Outcome(NamedTuple):
     peak_is_lower_bound: bool
     overdrawn_bytes: int
     usage: list[tuple[float, int]] | None
-    is_opaque: bool
+    is_per_process: bool
     host_peak_bytes: int | None
     output_bytes: int | None
     output_device_bytes: int

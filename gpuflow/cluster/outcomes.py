@@ -18,6 +18,8 @@ def outcome_of(
     """Closes the attempt's meter. `span` is the worker's own timing, for a task that ran outside a thread."""
     retained_bytes = attempt.live_bytes
     measured = attempt.close()
+    if measured.unmetered_bytes:
+        attempt.extra["unmetered_bytes"] = measured.unmetered_bytes
     status = _status(attempt, event, cancelled)
     error = output_bytes = summary = None
     device_bytes, is_guess = 0, False
@@ -52,7 +54,7 @@ def outcome_of(
         is_lower_bound,
         measured.overdrawn_bytes,
         measured.usage or None,
-        measured.is_opaque,
+        measured.is_per_process,
         measured.host_peak_bytes,
         output_bytes,
         device_bytes,
@@ -68,4 +70,4 @@ def _status(attempt: Attempt, event: Any, cancelled: bool) -> Status:
         return "ok"
     if attempt.out_of_memory or (attempt.was_refused and attempt.restart_reason is None):
         return "oom"
-    return "restarted" if WorkerTap.was_rescheduled(event) else "error"
+    return "restarted" if attempt.restart_reason or WorkerTap.was_rescheduled(event) else "error"

@@ -16,6 +16,7 @@ from distributed import Reschedule, get_worker
 from gpuflow import devices
 from gpuflow.cluster.running import Attempt, current_attempt
 from gpuflow.devices.processes import Ending, Output, ProcessTree
+from gpuflow.devices.programs import ProgramMeter
 from gpuflow.devices.tree_memory import TreeMemory, kernel_oom_kills
 from gpuflow.errors import GpuflowError
 from gpuflow.tasks import Description, scrub_argv, scrub_text, stat_files
@@ -39,6 +40,8 @@ class CommandFailed(GpuflowError, subprocess.CalledProcessError):
     ran_out_of_memory = False
     #: It did so on a device that it shared, so the fault may be the sharing's.
     was_crowded_out = False
+    #: gpuflow stopped it while it waited for memory, to make room or to move it. Its next attempt gets that memory.
+    was_restarted = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.returncode, self.cmd, self.output, self.stderr), vars(self)
@@ -83,6 +86,8 @@ class Program:
             # Where gpuflow only records, a program that wants several devices gets all that its worker sees.
             if len(attempt.device_ids) >= (self.gpuflow_description.devices or 0):
                 env["CUDA_VISIBLE_DEVICES"] = _visible_devices(attempt)
+            if attempt.program:
+                env = attempt.program.environment(env)
         stdout, stderr = map(Output, self.copy_paths)
         oom_kills_before = kernel_oom_kills()
         # A worker that shares no file system with the client can still run a program that needs none.
@@ -98,17 +103,20 @@ class Program:
             if ending.exit_code and not ending.stopped:
                 # A kill by the kernel is for want of RAM, which is the device's memory on `host` alone.
                 kernel_killed = attempt.backend == "host" and kernel_oom_kills() > oom_kills_before
-                attempt.out_of_memory = _ran_out_of_memory(ending, self._evidence(stdout, stderr), kernel_killed)
+                evidence = self._evidence(stdout, stderr)
+                may_be_crowded_out = attempt.backend == "cuda" and attempt.was_crowded()
+                attempt.out_of_memory = _ran_out_of_memory(ending, evidence, kernel_killed, may_be_crowded_out)
         if was_cancelled and ending.stopped:
             # Dask drops a task that is still cancelled, and runs again one that has been asked for anew meanwhile.
             raise Reschedule("it was cancelled")
         # A program that exits with 0 when it is told to stop has not done its work either.
-        if exit_code := ending.exit_code or (-signal.SIGTERM if ending.stopped else 0):
+        was_restarted = bool(attempt and attempt.restart_reason)
+        if exit_code := ending.exit_code or (-signal.SIGTERM if ending.stopped or was_restarted else 0):
             tails = (stream.text[-_EVIDENCE_CHARACTERS:] for stream in (stdout, stderr))
             failure = CommandFailed(int(exit_code), shown_argv, *tails)
+            failure.was_restarted = was_restarted
             if attempt and attempt.out_of_memory:
-                is_leased = bool(attempt.device_ids) and attempt.terms.lease_id is not None
-                failure.ran_out_of_memory, failure.was_crowded_out = True, is_leased and attempt.had_company
+                failure.ran_out_of_memory, failure.was_crowded_out = True, attempt.was_crowded()
             raise failure
         return subprocess.CompletedProcess(shown_argv, 0, stdout.text, stderr.text)
 
@@ -126,12 +134,15 @@ class Program:
 
 def _watch(tree: ProcessTree, attempt: Attempt | None) -> bool:
     """Measure the tree until it ends, and stop it if its task is cancelled. Returns whether it was."""
-    gauge = _Gauge(attempt) if attempt else None
+    gauge = _Gauge(attempt, attempt.program) if attempt and attempt.program else None
     is_unwanted = _dask_cancellation()
     was_cancelled, pause_s = False, _POLL_S
     while not tree.wait(pause_s):
         if not was_cancelled and (is_unwanted() or (attempt and attempt.cancelled.is_set())):
             was_cancelled = True
+            tree.stop()
+        elif attempt and attempt.program and attempt.program.aborted.is_set():
+            attempt.program.aborted.clear()
             tree.stop()
         started_s = time.thread_time()
         pids = tree.pids()  # The tree needs this look even without a gauge, should its supervisor be killed.
@@ -154,35 +165,27 @@ def _dask_cancellation() -> Callable[[], bool]:
 
 
 class _Gauge:
-    """Tells an attempt what its tree holds."""
+    """Samples what a program's tree holds."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, meter: ProgramMeter) -> None:
+        self._attempt, self._meter = attempt, meter
         self._memory = TreeMemory()
         self._ram_peak_bytes = 0
 
     def poll(self, pids: list[int]) -> None:
-        attempt = self._attempt
-        if (ram_bytes := self._memory.poll(pids)) is not None:
-            self._report_ram(ram_bytes)
-        if attempt.backend == "cuda" and attempt.device_ids:
-            device_bytes = devices.process_memory_bytes(attempt.device_ids, pids)
-            if device_bytes is not None:
-                attempt.peak_method = "nvml_process"
-                attempt.report_usage(device_bytes)
+        self._note(pids, self._memory.poll(pids))
 
     def finish(self, ending: Ending) -> None:
         # The kernel's own figure covers what no poll saw.
         if ending.largest_rss_bytes and ending.largest_rss_bytes > self._ram_peak_bytes:
-            self._report_ram(ending.largest_rss_bytes)
+            self._note([], ending.largest_rss_bytes)
 
-    def _report_ram(self, ram_bytes: int) -> None:
-        self._ram_peak_bytes = max(self._ram_peak_bytes, ram_bytes)
-        if self._attempt.backend == "host":
-            self._attempt.peak_method = "process_tree_pss"
-            self._attempt.report_usage(ram_bytes)
-        else:
-            self._attempt.host_peak_bytes = self._ram_peak_bytes
+    def _note(self, pids: list[int], ram_bytes: int | None) -> None:
+        self._meter.sample(pids, ram_bytes)
+        if ram_bytes is not None:
+            self._ram_peak_bytes = max(self._ram_peak_bytes, ram_bytes)
+            if self._attempt.backend == "cuda":
+                self._attempt.host_peak_bytes = self._ram_peak_bytes
 
 
 def _visible_devices(attempt: Attempt) -> str:
@@ -198,9 +201,10 @@ def _has_gpus() -> bool:
         return True
 
 
-def _ran_out_of_memory(ending: Ending, evidence: str, kernel_killed: bool) -> bool:
+def _ran_out_of_memory(ending: Ending, evidence: str, kernel_killed: bool, was_crowded: bool) -> bool:
     """A walltime or a `kill` is never taken for it, whatever the program had printed before."""
     signal_number = -ending.exit_code if ending.exit_code < 0 else ending.exit_code - 128
     if kernel_killed and (signal_number == signal.SIGKILL or _CHILD_KILLED.search(evidence)):
         return True
-    return signal_number not in _ENDED_FROM_OUTSIDE and devices.looks_out_of_memory(evidence)
+    looks_so = devices.may_look_out_of_memory if was_crowded else devices.looks_out_of_memory
+    return signal_number not in _ENDED_FROM_OUTSIDE and looks_so(evidence)

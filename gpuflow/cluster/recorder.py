@@ -155,7 +155,7 @@ class Recorder:
             row["concurrency"] = min(concurrency, float(self.most_running[execution.device.device_id]))
         if execution.overlap_s:
             extra["overlap_s"] = execution.overlap_s
-        if outcome.is_opaque:
+        if outcome.is_per_process:
             extra["opaque"] = True
         if rare := outcome.rare:
             row.update(input_files=rare["input_files"], output_files=rare["output_files"])

@@ -13,7 +13,7 @@ from gpuflow.cluster.learning import Learning
 from gpuflow.cluster.messages import Outcome, Sample
 from gpuflow.cluster.recorder import Execution, Recorder
 from gpuflow.placement import Activity, Lease, Placement, Spillable
-from gpuflow.records import Row
+from gpuflow.records import MemoryScope, Row
 
 #: A refused allocation can be of any size. This many times the device says as much, and does not skew the model.
 _LARGEST_LOWER_BOUND = 2
@@ -85,9 +85,10 @@ class Reports:
         if lease := self._lease(lease_id):
             self._placement.overdrew(lease, held_bytes)
 
-    def observed(self, member: Member, lease_id: int, activity: int, peak_bytes: int | None) -> None:
+    def observed(self, member: Member, lease_id: int, activity: int, peak_bytes: int | None, scope: int) -> None:
         if lease := self._lease(lease_id):
             self._placement.observed(lease, Activity(activity), peak_bytes, time.monotonic())
+            self._placement.set_scope(lease, MemoryScope(scope))
 
     def seceded(self, member: Member, lease_id: int | None) -> None:
         if lease := self._lease(lease_id):
@@ -139,7 +140,7 @@ class Reports:
         if lease and self._dispatcher and outcome.rare and outcome.rare["device_refused"] and outcome.status == "oom":
             self._placement.observed(lease, Activity.BUSY, outcome.peak_bytes, time.monotonic())
             error = self._placement.out_of_memory(lease, outcome.error or "")
-            if error and job.restartable:
+            if error and job.reruns_itself:
                 self._dispatcher.doom(job.key, error, is_recorded=True)
         return None
 

@@ -17,10 +17,9 @@ from typing import Any
 from distributed import Reschedule
 
 from gpuflow.cluster.messages import Terms
-from gpuflow.devices import Aborted, Backend, Measurement, visible_gpus
-from gpuflow.devices.account import UsageCurve
+from gpuflow.devices import Aborted, Backend, Effort, Measurement, Meter, may_be_out_of_memory, visible_gpus
 from gpuflow.devices.metering import UNLIMITED_BYTES
-from gpuflow.records import Row
+from gpuflow.records import MemoryScope, Row
 from gpuflow.tasks import stat_files
 
 #: File systems round modification times down.
@@ -54,16 +53,15 @@ def _arrays_outside_gpuflow() -> ModuleType:
 
 
 class Attempt:
-    """Stands in for the task in Dask's thread pool.
-
-    A task that runs an external program measures it itself, through `report_usage` and the attributes beside it.
-    """
+    """Stands in for the task in Dask's thread pool. A task that runs a program finds its meter in `program`."""
 
     is_coro = False
 
     def __init__(self, key: Hashable, run_spec: Any, terms: Terms, backend: Backend, post: Callable[..., None]) -> None:
         self.key, self.terms, self._run_spec, self._backend, self._post = key, terms, run_spec, backend, post
-        self.meter = backend.meter(terms.limit_bytes, self._wait_for_room, watch_opaque=terms.watch_opaque)
+        limit_bytes, gate = terms.limit_bytes, self._wait_for_room
+        self.program = backend.program_meter(limit_bytes, gate, terms.device_ids) if terms.external else None
+        self.meter: Meter = self.program or backend.meter(limit_bytes, gate, has_slot=terms.has_slot)
         self.backend = backend.device.backend
         self.arrays = backend.arrays
         self.device_ids = tuple(terms.device_ids)
@@ -72,7 +70,8 @@ class Attempt:
         self.stalled_s = 0.0
         self.thread_id = 0
         self.cpu_clock: int | None = None
-        self.had_company = False
+        #: Other tasks ran in its process meanwhile, or other workers use its device.
+        self.had_company = self.shares_device = False
 
         #: Set if its outcome must be discarded, with the reason.
         self.restart_reason: str | None = None
@@ -87,18 +86,15 @@ class Attempt:
 
         self.input_files: list[Row] | None = None
         self.output_files: list[Row] | None = None
-        self.peak_method: str | None = None
         self.host_peak_bytes: int | None = None
         self.extra: dict[str, Any] = {}
-        self._reported = UsageCurve() if terms.external else None
-        self._reported_bytes = 0
-        self._reported_peak_bytes: int | None = None
 
-        #: Guards the limit and `_answer` between the task's thread and the loop.
+        #: Guards the limit and `_answer` between the thread that waits for room and the loop.
         self._lock = threading.Lock()
         #: Held from the moment the thread blocks until it has woken. Releasing it wakes the thread.
         self._answer: threading.Lock | None = None
         self._is_granted = self._is_unlimited = False
+        self._wanted_bytes, self._blocked_at = 0, 0.0
         self.cancelled = threading.Event() if terms.external else _NEVER
 
     def __repr__(self) -> str:
@@ -110,11 +106,20 @@ class Attempt:
 
     @property
     def live_bytes(self) -> int:
-        return self._reported_bytes if self.terms.external else self.meter.live_bytes
+        return self.meter.live_bytes
 
     @property
-    def peak_bytes(self) -> int | None:
-        return self._reported_peak_bytes if self.terms.external else self.meter.peak_bytes
+    def needs_more_than_pools(self) -> bool:
+        """Whether it may take memory from the driver, which CuPy's pools keep from it."""
+        return bool(self.device_ids) and (self.terms.has_slot or self.meter.scope is not MemoryScope.THREAD)
+
+    def was_crowded(self) -> bool:
+        """Whether gpuflow let other tasks, or their results, take much of its GPU."""
+        if self.terms.lease_id is None or self.terms.is_exclusive or not self.device_ids:
+            return False
+        if self.had_company or self.shares_device:
+            return True
+        return self.backend == "cuda" and (self._backend.read().free_bytes or 0) < self._backend.resident_bytes()
 
     # In the task's thread
 
@@ -122,7 +127,7 @@ class Attempt:
         self.thread_id = threading.get_ident()
         self.cpu_clock = _cpu_clock_of(self.thread_id) if _cpu_clock_of else None
         if self.backend == "cuda" and self.terms.external and self.device_ids:
-            self._backend.release_caches()  # another process cannot use what this one has cached
+            self._backend.release_caches(Effort.POOLS)  # another process cannot use what this one has cached
         if self.terms.paths:
             self.input_files = stat_files(self.terms.paths)
         _thread.attempt = self
@@ -130,14 +135,14 @@ class Attempt:
         try:
             result = self.meter.run(lambda: self._run_spec(data))
         except BaseException as error:
-            self.ended_at = time.time()
+            self.ended_at = self._end()
             self._judge(error)
-            if self.restart_reason is None:
-                if self.was_refused:
-                    raise self.refusal.with_traceback(error.__traceback__) from None  # type: ignore[union-attr]
+            if self.restart_reason is None or (self.program and not self.terms.restartable):
+                if self.refusal and self.was_refused:
+                    raise self.refusal.with_traceback(error.__traceback__) from (error if self.program else None)
                 raise
         else:
-            self.ended_at = time.time()
+            self.ended_at = self._end()
             if self.restart_reason is None:
                 if not self.terms.external and self.ended_at - self.started_at >= _SHORTEST_TIMED_S:
                     self.extra["cpu_s"] = round(time.thread_time() - cpu_before_s, 4)
@@ -151,21 +156,23 @@ class Attempt:
             _thread.attempt = None
         raise Reschedule
 
-    def report_usage(self, held_bytes: int) -> None:
-        """Note what an external program holds now."""
-        self._reported_bytes = held_bytes
-        self._reported_peak_bytes = max(self._reported_peak_bytes or 0, held_bytes)
-        if self._reported is not None:
-            self._reported.move(time.time() - (self.started_at or 0.0), held_bytes)
+    def _end(self) -> float:
+        """Returns the time. One of its other threads or processes may still wait for room."""
+        with self._lock:
+            self._is_unlimited = True
+            self._wake(granted=False)
+        return time.time()
 
     def _judge(self, error: BaseException) -> None:
         self.error_text = f"{type(error).__name__}: {_text_of(error)}"
         is_memory_error = isinstance(error, Aborted) or self._backend.is_out_of_memory(error)
-        if self.refusal is not None and is_memory_error:
+        may_be_memory_error = self.backend == "cuda" and may_be_out_of_memory(error)
+        if self.refusal is not None and (is_memory_error or may_be_memory_error or self.program):
             self.was_refused, self.error_text = True, f"{type(self.refusal).__name__}: {self.refusal}"
         elif self.restart_reason is None:
-            self.out_of_memory |= is_memory_error and not self.terms.external
-            self.poisoned = not self.terms.external and self._backend.is_poisoned_by(error)
+            if not self.program:
+                self.poisoned = self._backend.is_poisoned_by(error)
+                self.out_of_memory |= is_memory_error or (may_be_memory_error and self.was_crowded())
             more_room_helps = self.out_of_memory and (self.terms.external or self.backend == "cuda")
             may_be_innocent = self.cancelled.is_set() or (self.poisoned and self.had_company)
             if (more_room_helps or may_be_innocent) and self.terms.restartable and self.terms.lease_id is not None:
@@ -195,21 +202,19 @@ class Attempt:
     def _wait_for_room(self, wanted_bytes: int) -> bool:
         with self._lock:
             if self.restart_reason is not None:
+                if self.meter.scope is MemoryScope.PROCESS:
+                    self.meter.abort()  # the driver meter counts no refusals, so a retry loop would go on for ever
                 return False
             if self._is_unlimited or wanted_bytes <= self.meter.limit_bytes:
                 return True
             answer = self._answer = threading.Lock()
             answer.acquire()
-            self._is_granted = False
+            self._is_granted, self._wanted_bytes, self._blocked_at = False, wanted_bytes, time.time()
             # What it does not hold is no use to it while it waits.
             self._post("blocked", self.terms.lease_id, self.meter.set_limit(0), wanted_bytes)
-        blocked_at = time.time()
         answer.acquire()
         with self._lock:
             self._answer = None
-            self.stalled_s += time.time() - blocked_at
-            if not self._is_granted:
-                self.refused_bytes = wanted_bytes
             return self._is_granted
 
     # On the event loop
@@ -231,7 +236,10 @@ class Attempt:
     def restart(self, reason: str) -> None:
         with self._lock:
             self.restart_reason = reason
-            self._wake(granted=False)
+            if self.program:
+                self.program.abort()  # told of a failed allocation, it might write its outputs another way
+            else:
+                self._wake(granted=False)
 
     def cancel(self) -> None:
         if self.terms.external:
@@ -256,18 +264,16 @@ class Attempt:
 
     def close(self) -> Measurement:
         measurement = self.meter.close()
-        if self._reported is not None:
-            peak_bytes, limit_bytes = self._reported_peak_bytes, self.terms.limit_bytes
-            if peak_bytes is None:
-                return Measurement(None, None, is_opaque=True, host_peak_bytes=self.host_peak_bytes)
-            over_bytes = 0 if limit_bytes is None else max(peak_bytes - limit_bytes, 0)
-            usage = self._reported.points()
-            return Measurement(peak_bytes, self.peak_method, False, over_bytes, usage, True, self.host_peak_bytes)
+        if self.program:
+            measurement.host_peak_bytes = self.host_peak_bytes
         return measurement if self.started_at is not None else Measurement(None, None)
 
     def _wake(self, *, granted: bool) -> None:
         if self._answer is not None and self._answer.locked():
             self._is_granted = granted
+            self.stalled_s += time.time() - self._blocked_at
+            if not granted:
+                self.refused_bytes = self._wanted_bytes
             self._answer.release()
 
 

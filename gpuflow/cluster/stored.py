@@ -1,13 +1,13 @@
 """A worker's stored results: which are on the device, and moving them off it."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any
 
 from distributed import Worker
 
 from gpuflow.cluster.compat.spill import DataTap
-from gpuflow.devices import Backend
+from gpuflow.devices import Backend, Effort
 from gpuflow.placement import Spillable
 
 _SEND_POLL_S = 0.02
@@ -73,24 +73,30 @@ class StoredResults:
     def has_moves(self) -> bool:
         return bool(self._moves)
 
-    async def spill(self, target_bytes: int, keep: Iterable[Hashable], *, thorough: bool) -> Spillable:
+    async def spill(
+        self,
+        target_bytes: int,
+        keep: Iterable[Hashable],
+        resident_bytes: Callable[[Effort], Awaitable[int]],
+        *,
+        thorough: bool,
+    ) -> Spillable:
         """Evict the least recently used until no more than the target is resident.
 
-        Evicting a view or an alias frees nothing, so progress is read from the live buffers.
+        Evicting a view or an alias frees nothing, so progress is read from `resident_bytes`, which releases caches.
         """
         keep = set(keep)
+        if await resident_bytes(Effort.POOLS) <= target_bytes:
+            return Spillable.MAYBE
         for key in self._tap.least_recently_used():
-            if self._backend.resident_bytes() <= target_bytes:
-                return Spillable.MAYBE
             if key in self._on_device and key in self._tap.resident and key not in keep and not self._is_needed(key):
                 try:
                     self._tap.evict(key)
                 except Exception as error:  # an object that cannot be pickled, or a full disk
                     self._warn(f"a result could not be spilled, so it stays on the device: {type(error).__name__}")
-                await asyncio.sleep(0)
-        if self._backend.resident_bytes() > target_bytes and thorough:
-            self._backend.release_caches()
-        if self._backend.resident_bytes() <= target_bytes:
+                if await resident_bytes(Effort.POOLS) <= target_bytes:
+                    return Spillable.MAYBE
+        if thorough and await resident_bytes(Effort.EVERYTHING) <= target_bytes:
             return Spillable.MAYBE
         if self._tap.is_sending():  # what is being sent is let go afterwards
             await asyncio.sleep(_SEND_POLL_S)

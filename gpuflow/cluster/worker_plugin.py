@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import sys
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from types import FrameType
 from typing import Any
 
@@ -22,14 +22,16 @@ from gpuflow.cluster.messages import OP, PLUGIN_NAME, Sample, Terms, sendable
 from gpuflow.cluster.outcomes import outcome_of
 from gpuflow.cluster.running import Attempt
 from gpuflow.cluster.stored import StoredResults
-from gpuflow.devices import Backend, looks_out_of_memory, open_backend
+from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
 from gpuflow.placement import Spillable
+from gpuflow.records import MemoryScope
 from gpuflow.settings import Settings
 from gpuflow.tasks import describe
 
 #: Most tasks end sooner than this, and their start then travels with their end.
 _START_DELAY_S = 0.1
 _RELEASE_DELAY_S = 0.005
+_HEARTBEAT_S = 1.0
 #: Dask pauses a worker at this share of its memory limit.
 _HOST_SHARE = 0.8
 
@@ -73,17 +75,19 @@ class Agent:
         self._events: list[tuple[Any, ...]] = []
         self._flush_due: asyncio.Handle | None = None
         self._flush_is_urgent = self._is_closed = False
-        self._reported_bytes = self._slack_bytes = 0
+        self._reported_bytes = 0
         self._warned: set[str] = set()
         self._is_placing = settings.mode == "place"
         self._shares_device = False
+        #: A result or a task has gone, whose memory a library may have kept.
+        self._may_have_cached = False
         self._terms: dict[Hashable, Terms] = {}
         self._attempts: dict[Hashable, Attempt] = {}
         #: Results that are already counted, between their task's end and their storing.
         self._finished: set[Hashable] = set()
         self._watches: dict[Attempt, Watch] = {}
         self._serials = itertools.count()
-        self._spills: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._last_sample: tuple[Any, ...] = ()
 
         self._backend: Backend = open_backend(
@@ -91,9 +95,15 @@ class Agent:
             worker_name=str(worker.name),
             warn=self._warn,
             kernels=settings.kernels,
+            driver_meter=settings.driver_meter,
             pool_limit_bytes=dask_internals.rmm_pool_limit_bytes(worker),
         )
         device = self._backend.device
+        if device.meters_tasks:
+            # Results are received and unspilled in these threads, while tasks run.
+            self._backend.exempt_thread()
+            for name in ("offload", "actor"):
+                worker.executors[name].submit(self._backend.exempt_thread)
         is_bounded = device.backend == "cuda" or settings.capacity_of(device.device_id) is not None
         self._stored = StoredResults(
             worker,
@@ -110,6 +120,7 @@ class Agent:
         self._events.insert(0, ("joined", dataclasses.asdict(device), tuple(self._sample())))
         self._flush()
         self._timer = self._loop.call_later(settings.sample_interval_s, self._tick)
+        self._beat()
 
     def close(self) -> None:
         is_worker_closing = self._worker.status.name.startswith("clos")
@@ -123,6 +134,7 @@ class Agent:
         self._flush()
         self._is_closed = True
         self._timer.cancel()
+        self._heartbeat.cancel()
         self._tap.remove()
         self._stored.close()
         dask_internals.listen(self._worker, None)
@@ -137,6 +149,7 @@ class Agent:
             self._tap.drop_run_spec(key)
         elif start == "memory":
             self._stored.note_gone(key)
+            self._may_have_cached = True
         elif attempt := self._attempts.get(key):
             self._report("seceded", attempt.terms.lease_id)
 
@@ -150,6 +163,7 @@ class Agent:
                 return self._tap.rescheduling(key)
             terms = self._terms_for_recording(ts)
         attempt = Attempt(key, ts.run_spec, terms, self._backend, self._report_from_thread)
+        attempt.shares_device = self._shares_device
         if terms.device_ids:
             for other in self._attempts.values():
                 if other.device_ids:
@@ -172,7 +186,9 @@ class Agent:
             del self._attempts[key]
             self._watches.pop(attempt, None)
         if self._is_closed:
+            attempt.close()
             return event
+        self._may_have_cached = True
         if attempt.started_at is None and self._could_not_unspill(ts, attempt, event):
             event = self._tap.rescheduling(key)
         cancelled = ts.state == "cancelled"
@@ -196,8 +212,8 @@ class Agent:
     def _terms_for_recording(self, ts: Any) -> Terms:
         description = describe(ts.run_spec, {dependency.key: dependency.nbytes or 0 for dependency in ts.dependencies})
         device_ids = () if description.devices == 0 else (self._backend.device.device_id,)
-        watch_opaque = not self._attempts and not description.external
-        return Terms(None, None, description.paths, device_ids, watch_opaque, description.external)
+        has_slot = not self._attempts and not description.external
+        return Terms(None, None, description.paths, device_ids, has_slot, description.external)
 
     def _could_not_unspill(self, ts: Any, attempt: Attempt, event: Any) -> bool:
         text = getattr(event, "exception_text", None)
@@ -225,8 +241,16 @@ class Agent:
             attempt.grow(limit_bytes)
 
     def _on_trim(self, key: Hashable, lease_id: int, floor_bytes: int) -> None:
+        async def trim_without_cache() -> None:
+            await self._release_caches(Effort.LIBRARIES)
+            if attempt := self._attempt_of(key, lease_id):
+                self._report("trimmed", lease_id, attempt.trim(floor_bytes))
+
         if attempt := self._attempt_of(key, lease_id):
-            self._report("trimmed", lease_id, attempt.trim(floor_bytes))
+            if attempt.meter.scope is MemoryScope.PROCESS:
+                self._in_background(trim_without_cache())
+            else:
+                self._report("trimmed", lease_id, attempt.trim(floor_bytes))
 
     def _on_restart(self, key: Hashable, lease_id: int, reason: str) -> None:
         if attempt := self._attempt_of(key, lease_id):
@@ -253,20 +277,18 @@ class Agent:
         async def spill() -> None:
             before_bytes, spillable = self._resident_bytes(), Spillable.NOTHING
             try:
-                if self._slack_bytes:
-                    self._backend.release_caches()
-                    self._slack_bytes = 0
-                spillable = await self._stored.spill(target_bytes, keep, thorough=thorough)
+                spillable = await self._stored.spill(target_bytes, keep, self._release_caches, thorough=thorough)
             except Exception as error:
                 self._warn(f"spilling failed: {error!r}")
             self._report("spilled", int(spillable), max(0, before_bytes - self._resident_bytes()))
 
-        task = self._loop.create_task(spill())
-        self._spills.add(task)
-        task.add_done_callback(self._spills.discard)
+        self._in_background(spill())
 
     def _on_share(self, shares_device: bool) -> None:
         self._shares_device = shares_device
+        for attempt in self._attempts.values():
+            attempt.shares_device |= shares_device
+        self._flush_soon()
 
     def _on_detach(self) -> None:
         self._is_placing = False
@@ -281,12 +303,38 @@ class Agent:
     def _drop_terms(self, key: Hashable, lease_id: int) -> bool:
         return key in self._terms and self._terms[key].lease_id == lease_id and bool(self._terms.pop(key))
 
+    def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = self._loop.create_task(work, context=self._context.copy())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def _release_caches(self, effort: Effort) -> int:
+        """Returns what is resident then. On a GPU it may wait for kernels or a library's lock, as the loop must not."""
+        if effort is Effort.POOLS and not self._cached_bytes():
+            effort = Effort.LIBRARIES
+        if self._backend.device.backend == "cuda":
+            await asyncio.to_thread(self._backend.release_caches, effort)
+        else:
+            self._backend.release_caches(effort)
+            await asyncio.sleep(0)
+        return self._resident_bytes()
+
     # Reports
 
+    def _beat(self) -> None:
+        self._backend.beat()
+        self._heartbeat = self._loop.call_later(_HEARTBEAT_S, self._beat)
+
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(self._settings.sample_interval_s * self._tap.crowding(), self._tick)
-        self._watch_attempts(sys._current_frames() if self._attempts else {})
+        interval_s = self._settings.sample_interval_s * self._tap.crowding()
+        if self._shares_device:  # its workers' figures add up only if they are of one moment
+            interval_s = 1.5 * interval_s - (time.time() + interval_s / 2) % interval_s
+        self._timer = self._loop.call_later(interval_s, self._tick)
         sample = self._sample()
+        self._watch_attempts(sys._current_frames() if self._attempts else {})
+        if self._may_have_cached and sample.held_bytes is not None and not self._has_users_beside_pools():
+            self._may_have_cached = False
+            self._in_background(self._release_caches(Effort.LIBRARIES))
         if self._attempts or sample[1:] != self._last_sample:
             self._last_sample = sample[1:]
             self._events.append(("sampled", tuple(sample)))
@@ -299,26 +347,22 @@ class Agent:
             if attempt.device_ids and (held_bytes := attempt.overdraft_bytes()):
                 self._events.append(("overdrew", lease_id, held_bytes))
             watch = self._watches.setdefault(attempt, Watch())
-            state = (watch.look(attempt, frames, self._settings.probe_patience_s), attempt.peak_bytes)
+            activity = watch.look(attempt, frames, self._settings.probe_patience_s)
+            state = (int(activity), attempt.meter.peak_bytes, int(attempt.meter.scope))
             if state != watch.reported:
                 watch.reported = state
-                self._events.append(("observed", lease_id, int(state[0]), state[1]))
+                self._events.append(("observed", lease_id, *state))
         frames.clear()  # this thread's own frame is among them, and a cycle would keep the tasks' arrays
 
     def _sample(self) -> Sample:
         reading, on_gpu = self._backend.read(), self._backend.device.backend == "cuda"
         on_device = [attempt for attempt in self._attempts.values() if attempt.device_ids]
         used_bytes = self._backend.resident_bytes() + sum(attempt.live_bytes for attempt in on_device)
-        held_bytes = reading.held_bytes
-        if held_bytes is not None:
-            held_bytes += sum(attempt.live_bytes for attempt in on_device if attempt.terms.external)
-            # This process can reuse what it has cached, but another on the same device cannot.
-            self._slack_bytes = max(0, held_bytes - used_bytes) if self._shares_device else 0
         return Sample(
             time.time(),
             used_bytes,
             reading.free_bytes,
-            held_bytes,
+            reading.held_bytes,
             self._host_room_bytes() if on_gpu else None,
             reading.power_w,
             reading.utilisation,
@@ -333,7 +377,16 @@ class Agent:
         return int(room_bytes)
 
     def _resident_bytes(self) -> int:
-        return self._backend.resident_bytes() + self._slack_bytes
+        return self._backend.resident_bytes() + self._cached_bytes()
+
+    def _cached_bytes(self) -> int:
+        """CuPy's pools are free room while only this process's CuPy tasks could want it, and are taken otherwise."""
+        if self._is_placing and (self._shares_device or self._has_users_beside_pools()):
+            return self._backend.cached_bytes(is_shared=self._shares_device)
+        return 0
+
+    def _has_users_beside_pools(self) -> bool:
+        return any(each.needs_more_than_pools for each in self._attempts.values())
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -1,6 +1,6 @@
 """Devices: discovery, telemetry and meters. Importing this package imports no array library."""
 
-from gpuflow.devices.contract import Aborted, Backend, DeviceInfo, Gate, Measurement, Meter, Reading
+from gpuflow.devices.contract import Aborted, Backend, DeviceInfo, Effort, Gate, Measurement, Meter, Reading
 from gpuflow.devices.diagnosis import diagnose
 from gpuflow.devices.discovery import process_memory_bytes, visible_gpus
 from gpuflow.devices.energy import EnergyAccount
@@ -11,6 +11,7 @@ __all__ = [
     "Aborted",
     "Backend",
     "DeviceInfo",
+    "Effort",
     "EnergyAccount",
     "Gate",
     "Measurement",

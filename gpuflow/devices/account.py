@@ -134,7 +134,7 @@ class PythonAccount:
     @property
     def live_bytes(self) -> int:
         with self.books:
-            return self._live_bytes
+            return self._total_bytes()
 
     def enter(self, at_limit: AtLimit, /) -> None:
         self._origin_s = time.monotonic()
@@ -146,7 +146,7 @@ class PythonAccount:
 
     def set_limit(self, limit_bytes: int, /) -> int:
         with self.books:
-            self.limit_bytes = max(limit_bytes, self._live_bytes)
+            self.limit_bytes = max(limit_bytes, self._total_bytes())
             return self.limit_bytes
 
     def close(self) -> list[tuple[float, int]]:
@@ -162,7 +162,7 @@ class PythonAccount:
         while verdict != Verdict.REFUSE:
             with self.books:
                 at_limit = self._at_limit if self._asked_at_s is None else None
-                if self._live_bytes + size_bytes <= self.limit_bytes or at_limit is None or verdict == Verdict.OVERDRAW:
+                if self._total_bytes() + size_bytes <= self.limit_bytes or not at_limit or verdict == Verdict.OVERDRAW:
                     self._add(size_bytes)
                     return True
                 asked_at_s = self._asked_at_s = time.monotonic()
@@ -179,15 +179,20 @@ class PythonAccount:
         with self.books:
             self.books._watch(block, self, size_bytes)
             self.block_count += 1
-            if self._live_bytes > self.peak_bytes:
-                self.peak_bytes = self._live_bytes
-            if self._live_bytes - self.limit_bytes > self.overdrawn_bytes:
-                self.overdrawn_bytes = self._live_bytes - self.limit_bytes
+            total_bytes = self._total_bytes()
+            if total_bytes > self.peak_bytes:
+                self.peak_bytes = total_bytes
+            if total_bytes - self.limit_bytes > self.overdrawn_bytes:
+                self.overdrawn_bytes = total_bytes - self.limit_bytes
             self._note(time.monotonic())
 
     def cancel(self, size_bytes: int) -> None:
         with self.books:
             self._add(-size_bytes)
+
+    def _total_bytes(self) -> int:
+        """All that counts against the limit."""
+        return self._live_bytes
 
     def _add(self, size_bytes: int) -> None:
         self._live_bytes += size_bytes
@@ -196,4 +201,4 @@ class PythonAccount:
 
     def _note(self, at_s: float) -> None:
         if self._at_limit is not None:
-            self._curve.move((self._asked_at_s or at_s) - self._origin_s, self._live_bytes)
+            self._curve.move((self._asked_at_s or at_s) - self._origin_s, self._total_bytes())

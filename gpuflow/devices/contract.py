@@ -1,20 +1,37 @@
 """What a back end gives a worker. `host` and `cuda` both keep this contract."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+from gpuflow.records import MemoryScope
+
+if TYPE_CHECKING:
+    from gpuflow.devices.programs import ProgramMeter
 
 T = TypeVar("T")
 
 #: Called when an allocation would pass the limit, with the total that the task would then hold. It may block. It
-#: returns True once it has raised the limit, or False to refuse. The meter calls it only in the task's own thread, and
+#: returns True once it has raised the limit, or False to refuse. A meter makes one call at a time, from any thread, and
 #: only where blocking is safe; elsewhere the allocation is an overdraft.
 Gate: TypeAlias = Callable[[int], bool]
 
 
 class Aborted(BaseException):
     """Raised inside a task that must stop. It is no `Exception`, so that a retry loop cannot swallow it."""
+
+
+class Effort(IntEnum):
+    """How far to go in releasing caches. Each includes those before it."""
+
+    #: Those of PyTorch and its like, which count as resident.
+    LIBRARIES = 1
+    #: The pools that the meter by thread draws on.
+    POOLS = 2
+    #: Garbage and FFT plans.
+    EVERYTHING = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,15 @@ class DeviceInfo:
     peak_method: str | None = None
     has_energy_counter: bool = False
     is_mig_instance: bool = False
+    #: Whether the driver meter limits its worker's own tasks, and the programs that it starts.
+    meters_tasks: bool = False
+    meters_programs: bool = False
+    #: What each process takes of it by using it at all; 0 where that is unknown.
+    context_bytes: int = 0
+    #: It admits one process at a time.
+    is_exclusive_process: bool = False
+    #: gpuflow added this worker to the device, and retires it when its context is in the way.
+    is_added: bool = False
     #: Equal for the workers of a host whose programs may use one another's devices.
     allocation: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +70,8 @@ class Reading:
 
     #: Free on the whole device, whoever holds the rest.
     free_bytes: int | None = None
-    #: The part of the device's used memory that this process accounts for: running tasks, results and caches.
+    #: The part of the device's used memory that this worker accounts for: running tasks, results and caches. Room for
+    #: a CUDA context that it has yet to make is taken off, so this may be negative.
     held_bytes: int | None = None
     power_w: float | None = None
     utilisation: float | None = None
@@ -64,8 +91,10 @@ class Measurement:
     overdrawn_bytes: int = 0
     #: (seconds since the start with time in the gate left out, the most held until the next point); bounded.
     usage: list[tuple[float, int]] = field(default_factory=list)
-    #: Whether it used memory that the meter cannot refuse.
-    is_opaque: bool = False
+    #: Whether its memory can be told from its co-tenants' only by process.
+    is_per_process: bool = False
+    #: What a program held beside its peak, as sampled: its CUDA contexts and code.
+    unmetered_bytes: int | None = None
     host_peak_bytes: int | None = None
     #: Rows of `kernels`, without the ids.
     kernels: list[dict[str, Any]] = field(default_factory=list)
@@ -82,6 +111,9 @@ class Meter(Protocol):
 
     @property
     def limit_bytes(self) -> int: ...
+
+    @property
+    def scope(self) -> MemoryScope: ...
 
     def run(self, call: Callable[[], T]) -> T:
         """Call the task. When this returns or raises, its device work is done and no abort is pending."""
@@ -106,8 +138,16 @@ class Backend(Protocol):
     def arrays(self) -> ModuleType:
         """NumPy or CuPy."""
 
-    def meter(self, limit_bytes: int | None, gate: Gate, *, watch_opaque: bool = False) -> Meter:
-        """`watch_opaque` says that no other task in this process is expected to use opaque memory meanwhile."""
+    def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False) -> Meter:
+        """The task that has the process's slot is charged for whatever no other task's own thread allocates."""
+
+    def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> "ProgramMeter": ...
+
+    def exempt_thread(self) -> None:
+        """What the calling thread allocates from now on is the worker's, and no task's."""
+
+    def beat(self) -> None:
+        """Call this every second from the thread that answers the gates. A blocked allocation fails if it stops."""
 
     def adopt(self, value: object) -> int:
         """Count a stored value's unmetered buffers as resident, each once, until they die.
@@ -116,9 +156,12 @@ class Backend(Protocol):
         """
 
     def resident_bytes(self) -> int:
-        """What closed meters still hold, adopted buffers, and opaque libraries' holdings outside any task. Cheap."""
+        """What this process holds for no running task, other than `cached_bytes`. Cheap."""
 
-    def release_caches(self) -> None:
+    def cached_bytes(self, *, is_shared: bool) -> int:
+        """What only the meter by thread can use, until it is released. `is_shared` adds what can never be. Cheap."""
+
+    def release_caches(self, effort: Effort = Effort.EVERYTHING) -> None:
         """Give back to the device what allocators and libraries hold but do not use. May be slow."""
 
     def read(self) -> Reading:

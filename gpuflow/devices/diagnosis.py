@@ -7,7 +7,9 @@ from importlib.util import find_spec
 from typing import TypeAlias
 
 from gpuflow.devices import nvml
-from gpuflow.devices.discovery import find_gpus
+from gpuflow.devices.discovery import find_gpus, process_memory_bytes
+from gpuflow.devices.driver import installation
+from gpuflow.devices.driver.accounts import loaded_meter
 from gpuflow.devices.opening import INSTALL_ADVICE, first_line, open_backend
 from gpuflow.errors import DeviceError
 from gpuflow.settings import Settings
@@ -50,20 +52,23 @@ def _gpu(gpu: nvml.Gpu, settings: Settings) -> Finding:
 
 
 def _methods(gpu: nvml.Gpu, settings: Settings) -> Iterator[Finding]:
+    yield _driver_meter(settings)  # first, since its proof needs a card that may admit only one process
     warnings: list[str] = []
     try:
-        backend = open_backend("cuda", worker_name="doctor", warn=warnings.append, kernels=True)
-    except DeviceError as error:
-        yield "CuPy meter", False, str(error)
+        backend = open_backend("cuda", worker_name="doctor", warn=warnings.append, kernels=True, driver_meter=False)
+        backend.meter(None, lambda _: False).run(lambda: backend.arrays.empty(1))
+    except (RuntimeError, MemoryError) as error:
+        yield "CuPy meter", False, first_line(error)
         return
     device = backend.device
     backend.close()
     cupy = f"CuPy {backend.arrays.__version__}, driver {device.driver}"
     yield "CuPy meter", True, f"{device.peak_method} over {device.extra['upstream']} ({cupy})"
-    if device.extra["process_memory"]:
-        yield "Memory of programs", True, "nvml_process, sampled"
+    if process_memory_bytes([device.device_id], [os.getpid()]):
+        yield "Memory of programs", True, "nvml_process, sampled, for what passes the driver meter by"
     else:
-        yield "Memory of programs", None, "unknown: NVML does not list this process; a container needs the host's PIDs"
+        cause = "NVML does not list this process, and a container needs the host's PIDs"
+        yield "Memory of programs", None, f"only what passes through the driver meter: {cause}"
     if device.has_energy_counter:
         yield "Energy", True, "nvml_counter, apportioned among the tasks that share the device"
     else:
@@ -76,6 +81,18 @@ def _methods(gpu: nvml.Gpu, settings: Settings) -> Iterator[Finding]:
         yield "Kernels", None, refusal
     else:
         yield "Kernels", True, "cupti" if settings.kernels else "cupti, once gpuflow.kernels is set to true"
+
+
+def _driver_meter(settings: Settings) -> Finding:
+    if not settings.driver_meter:
+        return "Driver meter", None, "gpuflow.driver-meter is set to false"
+    try:
+        context_bytes = installation.install().context_bytes
+    except DeviceError as error:
+        return "Driver meter", None, installation.fallback_warning(error)
+    where = " and in this shell" if loaded_meter() else f"; for your own, {installation.HOW_TO_ENABLE}"
+    proved = f"passed its proof, with a CUDA context of {format_size(context_bytes)}"
+    return "Driver meter", True, f"{proved}; on in the clusters that gpuflow starts{where}"
 
 
 def _packages() -> Iterator[Finding]:

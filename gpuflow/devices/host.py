@@ -5,7 +5,7 @@ import itertools
 import mmap
 import socket
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -17,8 +17,9 @@ from numpy._core.multiarray import get_handler_name  # type: ignore[attr-defined
 from gpuflow.devices import faults
 from gpuflow.devices.account import Books, PythonAccount
 from gpuflow.devices.allocation import current_allocation
-from gpuflow.devices.contract import DeviceInfo, Gate, Meter, Reading
+from gpuflow.devices.contract import DeviceInfo, Effort, Gate, Meter, Reading
 from gpuflow.devices.metering import UNLIMITED_BYTES, Account, AccountMeter
+from gpuflow.devices.programs import ProgramMeter
 from gpuflow.devices.residents import Buffer, Footprint, Residents, distinct_bytes
 from gpuflow.devices.walking import library_of
 
@@ -58,7 +59,7 @@ class HostBackend:
         self._metered_resident_bytes = array("q", [0])
         self._residents = Residents()
 
-    def meter(self, limit_bytes: int | None, gate: Gate, *, watch_opaque: bool = False) -> Meter:
+    def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False) -> Meter:
         if limit_bytes is None:
             limit_bytes = UNLIMITED_BYTES
         if NumpyAccount is None:
@@ -66,15 +67,28 @@ class HostBackend:
         account = NumpyAccount(limit_bytes, self._handler_name, self._metered_resident_bytes)
         return AccountMeter(account, gate, self.device.peak_method)
 
+    def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter:
+        return ProgramMeter(limit_bytes)
+
+    def exempt_thread(self) -> None:
+        """Only a task's own thread is charged."""
+
+    def beat(self) -> None:
+        """A blocked allocation holds no lock."""
+
     def adopt(self, value: object) -> int:
         return self._residents.adopt(value, self._footprint_of)
 
     def resident_bytes(self) -> int:
         return self._metered_resident_bytes[0] + self._residents.total_bytes()
 
-    def release_caches(self) -> None:
+    def cached_bytes(self, *, is_shared: bool) -> int:
+        return 0
+
+    def release_caches(self, effort: Effort = Effort.EVERYTHING) -> None:
         """Nothing is cached, but dead results may be held by reference cycles."""
-        gc.collect()
+        if effort is Effort.EVERYTHING:
+            gc.collect()
 
     def read(self) -> Reading:
         """A host device is a budget, not hardware, so it has no telemetry."""

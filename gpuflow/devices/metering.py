@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Protocol, TypeAlias
 
 from gpuflow.devices.contract import Aborted, Gate, Measurement, T
+from gpuflow.records import MemoryScope
 
 UNLIMITED_BYTES = 2**62
 
@@ -86,6 +87,14 @@ class AccountMeter:
     def limit_bytes(self) -> int:
         return self._account.limit_bytes
 
+    @property
+    def scope(self) -> MemoryScope:
+        return MemoryScope.THREAD
+
+    @property
+    def is_importing(self) -> bool:
+        return _is_importing(sys._current_frames().get(self._thread))
+
     def set_limit(self, limit_bytes: int) -> int:
         return self._account.set_limit(limit_bytes)
 
@@ -112,7 +121,7 @@ class AccountMeter:
         with self._abort_lock:
             if not self._is_interruptible:
                 return
-            if _is_importing(sys._current_frames().get(self._thread)):
+            if self.is_importing:
                 # A module left half imported would break the tasks that follow.
                 retry = threading.Timer(_ABORT_RETRY_S, self.abort)
                 retry.daemon = True

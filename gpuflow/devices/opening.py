@@ -19,6 +19,7 @@ def open_backend(
     worker_name: str,
     warn: Callable[[str], None],
     kernels: bool = False,
+    driver_meter: bool = True,
     pool_limit_bytes: int | None = None,
 ) -> Backend:
     """Open "cuda", "host", or for "auto" whichever this process has been given.
@@ -42,11 +43,11 @@ def open_backend(
         raise nvml_error or error from None
     from gpuflow.devices.cuda.backend import CudaBackend
 
-    return CudaBackend(warn, kernels=kernels, pool_limit_bytes=pool_limit_bytes)
+    return CudaBackend(warn, kernels=kernels, driver_meter=driver_meter, pool_limit_bytes=pool_limit_bytes)
 
 
 def start_cuda() -> None:
-    """Create this process's CUDA context."""
+    """Check that CUDA works, without making a context."""
     try:
         cupy = import_module("cupy")
     except ImportError as error:
@@ -57,7 +58,7 @@ def start_cuda() -> None:
         oldest = ".".join(map(str, _OLDEST_CUPY))
         raise DeviceError(f"CuPy {version} is older than {oldest}, the first that is safe at a limit; {INSTALL_ADVICE}")
     try:
-        cupy.cuda.runtime.memGetInfo()
+        cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
         raise DeviceError(f"a GPU is visible, but CUDA cannot use it ({first_line(error)}); {HOST_ADVICE}") from None
 

@@ -19,6 +19,7 @@ from gpuflow.placement.sizing import Request
 from gpuflow.placement.vacancies import Vacancies
 from gpuflow.placement.vetting import Vetting
 from gpuflow.placement.work import Advisor, Policy, Task
+from gpuflow.records import MemoryScope
 
 #: A round looks past this many blocked tasks of a queue for one that fits, or twice as many in all, and lets this many
 #: claim a device.
@@ -176,12 +177,14 @@ class Admission:
             error = refusal(self._ledger, task) if self._may_refuse and (task.setback or task.floor_bytes) else None
             return self._fail(task, error)
 
-        def merit(option: tuple[Worker, Request]) -> tuple[float, bool, bool, int]:
+        def merit(option: tuple[Worker, Request]) -> tuple[float, bool, bool, bool, int]:
             worker, request = option
             # A request can differ between devices, so those that could hold it are all equally good.
             is_enough = request.size_bytes + task.input_bytes <= worker.reach_bytes
             enough_bytes = math.inf if is_enough else worker.reach_bytes
-            return enough_bytes, not worker.device.leases, old is not None and old.worker is worker, worker.room_bytes
+            has_slot = not company.slot_objection(request, worker, self._policy, self._now_s)
+            is_same = old is not None and old.worker is worker
+            return enough_bytes, not worker.device.leases, has_slot, is_same, worker.room_bytes
 
         worker, request = max(options, key=merit)
         total_bytes = request.size_bytes + task.input_bytes
@@ -205,14 +208,16 @@ class Admission:
         if company.objection(task, request, worker, self._policy, self._now_s):
             return False
         prospect = self._relief.make_room(worker, need_bytes, task, self._now_s)
-        return prospect is not Prospect.COMING and self._try_anyway(task, request, worker, prospect)
+        if prospect is Prospect.COMING or company.slot_objection(request, worker, self._policy, self._now_s):
+            return False
+        return self._try_anyway(task, request, worker, prospect)
 
     def _try_anyway(
         self, task: Task, request: Request, worker: Worker, prospect: Prospect, companions: Iterable[Device] = ()
     ) -> bool:
         """No more room will come. A prediction is no reason to refuse, so the task gets what there is."""
-        least_bytes = task.floor_bytes
-        if request.is_opaque and request.estimate and prospect is Prospect.HELD:
+        least_bytes = max(task.floor_bytes, request.overhead_bytes)
+        if request.is_sampled and request.estimate and prospect is Prospect.HELD:
             least_bytes = max(least_bytes, request.estimate.likely_bytes)
         incoming_bytes = worker.incoming_bytes_for(task)
         available_bytes = max(worker.room_bytes, 0) - incoming_bytes
@@ -291,11 +296,10 @@ class Admission:
         unknown = request.estimate is None and request.uses_device
         is_probe = unknown and company.probe_of(task.kind, device) is None
         available_bytes = worker.room_bytes - incoming_bytes
-        if request.solitary and request.is_opaque:
+        if request.solitary and (request.is_sampled or task.external):
             size_bytes = max(size_bytes, available_bytes)
         elif unknown and task.declared_bytes is None and claim is None:
             size_bytes = max(size_bytes, min(sizing.probe_bytes(device), available_bytes))
-        may_watch = (request.is_opaque or (unknown and device.backend == "cuda")) and not task.external
         lease = Lease(
             task,
             worker,
@@ -303,14 +307,15 @@ class Admission:
             request.estimate,
             now_s,
             is_probe=is_probe,
-            is_opaque=request.is_opaque,
-            watches_opaque=may_watch and not company.is_watched(worker),
+            is_sampled=request.is_sampled,
+            has_slot=request.needs_slot,
             uses_device=request.uses_device,
             solitary=request.solitary,
             pattern=request.pattern,
             companions=tuple(companions),
+            scope=_first_scope(task, request),
         )
-        if request.uses_device and company.may_be_opaque(task, device):
+        if request.uses_device and (task.external or device.backend == "cuda"):
             for other in device.leases.values():
                 if other.uses_device:
                     other.had_company = lease.had_company = True
@@ -322,3 +327,9 @@ class Admission:
         if error is not None:
             self._decisions.append(Fail(task, error))
         return error is not None
+
+
+def _first_scope(task: Task, request: Request) -> MemoryScope:
+    if request.needs_slot and request.estimate:
+        return MemoryScope.PROCESS
+    return MemoryScope.UNKNOWN if task.external or request.needs_slot else MemoryScope.THREAD

@@ -2,34 +2,49 @@
 
 from gpuflow.placement.ledger import Activity, Device, Lease, Worker
 from gpuflow.placement.outlook import is_stuck
-from gpuflow.placement.sizing import Request
+from gpuflow.placement.sizing import Request, is_metered
 from gpuflow.placement.work import Policy, Task
+from gpuflow.records import MemoryScope
 
-#: In multiples of the patience: how long a busy probe that may use opaque memory keeps others off its device, and how
-#: long a Python probe waits for a device to empty before it settles for company.
-_OPAQUE_PROBE_TIME = 30
+#: In multiples of the patience: how long a task is waited for that may be slow to show how it allocates, and how long a
+#: Python probe that must run alone waits for a device to empty before it settles for company.
+_START_UP_TIME = 30
 _PROBE_DRAIN_TIME = 5
-#: What an unfinished opaque probe has used so far is scaled by this, for itself and for its siblings.
-OPAQUE_PROBE_MARGIN = 1.5
-
-
-def may_be_opaque(task: Task, device: Device) -> bool:
-    return task.external or device.backend == "cuda"
+#: What an unfinished probe has used so far is scaled by this where growing is dear, for itself and for its siblings.
+PROBE_MARGIN = 1.5
 
 
 def gives_way(lease: Lease, policy: Policy, now_s: float) -> bool:
     """Whether a lease that would keep others out must let them in, since it may be waiting for one of them."""
-    task = lease.task
+    task, device = lease.task, lease.worker.device
     if lease.seceded or lease.activity >= Activity.WAITING:
         return True
-    if _owns_device(task) or lease.started_s is None:
+    if _owns_device(task) or lease.started_s is None or (task.external and device.is_exclusive_process):
         return False
-    if is_stuck(lease, now_s):
-        return True
-    if not lease.is_probe or (task.external and not lease.seen_bytes):
-        return False
-    factor = _OPAQUE_PROBE_TIME if may_be_opaque(task, lease.worker.device) else 1
-    return now_s - lease.started_s > factor * policy.patience_s
+    return is_stuck(lease, now_s) or (lease.is_probe and _has_had_time(lease, policy, now_s))
+
+
+def _has_had_time(lease: Lease, policy: Policy, now_s: float) -> bool:
+    """To show what it is. That takes longer where the memory that it may yet take cannot be held up."""
+    is_open = lease.scope is MemoryScope.UNKNOWN or (
+        lease.scope is MemoryScope.PROCESS and not is_metered(lease.task, lease.worker.device)
+    )
+    factor = _START_UP_TIME if is_open else 1
+    return lease.started_s is not None and now_s - lease.started_s > factor * policy.patience_s
+
+
+def slot_objection(request: Request, worker: Worker, policy: Policy, now_s: float) -> str | None:
+    """Two tasks of a library with one cache and one seed for its process would disturb each other there."""
+    for lease in worker.leases.values() if request.needs_slot else ():
+        if not lease.has_slot or lease.seceded or lease.activity >= Activity.WAITING:
+            continue
+        if lease.scope is MemoryScope.PROCESS:
+            # It is quiet whenever it waits for its kernels.
+            if not is_stuck(lease, now_s) or now_s - lease.activity_since_s < _START_UP_TIME * policy.patience_s:
+                return "opaque"
+        elif not (is_stuck(lease, now_s) or _has_had_time(lease, policy, now_s)):
+            return "opaque" if lease.work_s(now_s) > policy.patience_s else "probe"
+    return None
 
 
 def probe_of(kind: str, device: Device) -> Lease | None:
@@ -37,8 +52,8 @@ def probe_of(kind: str, device: Device) -> Lease | None:
 
 
 def probes_alone(task: Task, device: Device, policy: Policy, now_s: float) -> bool:
-    """Only a device with nothing else on it shows opaque use, and survives it."""
-    return may_be_opaque(task, device) and (
+    """Only a device with nothing else on it survives memory that no meter holds up."""
+    return not is_metered(task, device) and (
         task.external or is_empty(device, now_s) or now_s - task.ready_s < _PROBE_DRAIN_TIME * policy.patience_s
     )
 
@@ -57,10 +72,6 @@ def _owns_device(task: Task) -> bool:
     return task.exclusive or bool(task.devices)
 
 
-def is_watched(worker: Worker) -> bool:
-    return any(lease.watches_opaque for lease in worker.leases.values())
-
-
 def objection(task: Task, request: Request, worker: Worker, policy: Policy, now_s: float) -> str | None:
     """The `wait_reason` for which the task cannot start there now, if any."""
     if task.resources and not _has_resources(task, worker):
@@ -76,13 +87,7 @@ def objection(task: Task, request: Request, worker: Worker, policy: Policy, now_
                 return "probe" if lease.is_probe else "exclusive"
     if request.solitary and not is_empty(device, now_s):
         return "exclusive" if estimate or _owns_device(task) else "probe"
-    if request.is_opaque and not task.external:
-        # A library's counters cover its whole process.
-        if any(ls.watches_opaque and not gives_way(ls, policy, now_s) for ls in worker.leases.values()):
-            return "opaque"
-    elif _is_immovable(task) and any(
-        _is_immovable(ls.task) and not is_stuck(ls, now_s) for ls in device.leases.values()
-    ):
+    if _is_immovable(task) and any(_is_immovable(ls.task) and not is_stuck(ls, now_s) for ls in device.leases.values()):
         return "exclusive"
     return None
 

@@ -18,6 +18,7 @@ from gpuflow.placement.sharing import Sharing
 from gpuflow.placement.trimming import Trimming
 from gpuflow.placement.vacancies import QUEUE_AHEAD_S
 from gpuflow.placement.work import Advisor, Policy, Task
+from gpuflow.records import MemoryScope
 
 
 class Placement:
@@ -40,7 +41,7 @@ class Placement:
             ledger, policy, advisor, self._relief, self._setbacks, self.sharing, self._decisions
         )
         self._trimming = Trimming(ledger, self._decisions)
-        self._opaque_probes: dict[int, Lease] = {}
+        self._sampled_probes: dict[int, Lease] = {}
         self._overfull: dict[str, Worker] = {}
         self._next_sweep_s = float("-inf")
 
@@ -68,9 +69,13 @@ class Placement:
         worker.accepting = accepting
         self.ledger.touch(worker.device)
 
-    def set_capacity(self, device: Device, capacity_bytes: int) -> None:
-        self.ledger.set_capacity(device, capacity_bytes)
+    def set_capacity(self, device: Device, capacity_bytes: int, lost_for_good_bytes: int = 0) -> None:
+        self.ledger.set_capacity(device, capacity_bytes, lost_for_good_bytes)
         self._check_fullness(device.workers[0])
+
+    def is_stalled(self, device: Device) -> bool:
+        """Whether a task waits there for memory that no running task will give back."""
+        return self._relief.is_stalled(device)
 
     def set_resident(
         self, worker: Worker, resident_bytes: int, arrived: Iterable[Hashable] = (), left: Iterable[Hashable] = ()
@@ -117,18 +122,19 @@ class Placement:
         lease.ending = False  # a revocation came too late
         if lease.pattern:
             self._trimming.look_at(lease, now_s)
-        if lease.is_probe and lease.is_opaque:
-            self._opaque_probes[lease.id] = lease
+        if lease.is_probe and lease.is_sampled:
+            self._sampled_probes[lease.id] = lease
         if lease.task.setback and lease.task.setback.restarted_for_lock:
             self._growth.suspect_leaked_lock(lease, now_s)
 
     def blocked(self, lease: Lease, held_bytes: int, wanted_bytes: int, now_s: float) -> None:
         """The task has lowered its limit to what it holds, and waits to hold `wanted_bytes`."""
-        if not lease.is_opaque or held_bytes > lease.size_bytes:
+        if not lease.is_sampled or held_bytes > lease.size_bytes:
             self.ledger.resize(lease, held_bytes)
         if lease.pattern and sizing.repeats_past_peak(lease, wanted_bytes, now_s):
             lease.is_off_pattern = True
         lease.wanted_bytes, lease.blocked_s = wanted_bytes, now_s
+        lease.worker.spillable = Spillable.MAYBE  # its thread's own caches can now be emptied
         self.observed(lease, Activity.BUSY, wanted_bytes, now_s)
         self._growth.add(lease)
 
@@ -153,6 +159,10 @@ class Placement:
             self.ledger.touch(lease.worker.device)
         if peak_bytes is not None:
             lease.seen_bytes = max(lease.seen_bytes or 0, peak_bytes)
+
+    def set_scope(self, lease: Lease, scope: MemoryScope) -> None:
+        if lease.scope is not MemoryScope.PROCESS:
+            lease.scope = scope
 
     def seceded(self, lease: Lease) -> None:
         self.ledger.secede(lease)
@@ -184,7 +194,7 @@ class Placement:
         if now_s >= self._next_sweep_s:
             self._next_sweep_s = now_s + QUEUE_AHEAD_S
             self._recall_queued(now_s)
-            self._shrink_opaque_probes(now_s)
+            self._shrink_sampled_probes(now_s)
         claims = {}
         if self._growth.has_work:
             claims = self._growth.decide(now_s, more_workers_expected=self.more_workers_expected)
@@ -214,11 +224,11 @@ class Placement:
                 if idle and (allowed is None or not idle.isdisjoint(allowed)):
                     self._relief.revoke(lease)
 
-    def _shrink_opaque_probes(self, now_s: float) -> None:
+    def _shrink_sampled_probes(self, now_s: float) -> None:
         """Each was given the whole device, and its own code cannot be asked to trim."""
-        for lease in self._opaque_probes.values():
+        for lease in self._sampled_probes.values():
             if company.gives_way(lease, self.policy, now_s):
-                kept_bytes = max(int(company.OPAQUE_PROBE_MARGIN * (lease.seen_bytes or 0)), lease.task.floor_bytes)
+                kept_bytes = max(int(company.PROBE_MARGIN * (lease.seen_bytes or 0)), lease.task.floor_bytes)
                 self.ledger.resize(lease, min(lease.size_bytes, kept_bytes))
 
     def _check_fullness(self, worker: Worker) -> None:
@@ -236,4 +246,4 @@ class Placement:
 
     def _forget(self, lease: Lease) -> None:
         self._growth.forget(lease)
-        self._opaque_probes.pop(lease.id, None)
+        self._sampled_probes.pop(lease.id, None)

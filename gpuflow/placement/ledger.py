@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from gpuflow.placement.work import Estimate, Task
+from gpuflow.records import MemoryScope
 
 #: A back end and a model. What is measured on one such device is taken to hold for all.
 Hardware: TypeAlias = tuple[str, str | None]
@@ -46,6 +47,14 @@ class Device:
     #: The processors that a host device's tasks may use.
     cores: int | None = None
     is_mig_instance: bool = False
+    #: Whether the driver meter holds up the tasks of all its workers, and their programs. Otherwise those that the
+    #: meter by thread does not see are only sampled.
+    meters_tasks: bool = False
+    meters_programs: bool = False
+    #: What each process takes of it by using it at all.
+    context_bytes: int = 0
+    #: It admits one process at a time.
+    is_exclusive_process: bool = False
 
     #: The most that it has been seen to offer. It offers less while other processes hold memory.
     best_capacity_bytes: int = field(init=False, default=0)
@@ -129,16 +138,17 @@ class Lease:
     granted_s: float
     #: The first of an unknown kind on its device.
     is_probe: bool = False
-    #: It cannot be blocked or trimmed.
-    is_opaque: bool = False
-    #: It is the one task of its process whose opaque memory is being measured.
-    watches_opaque: bool = False
+    #: No meter limits it, so it cannot be blocked or trimmed.
+    is_sampled: bool = False
+    #: It is charged for what its process allocates outside the threads of other tasks.
+    has_slot: bool = False
     uses_device: bool = True
     #: It wants the device to itself.
     solitary: bool = False
     pattern: tuple[tuple[float, int], ...] | None = None
     #: The other devices of a task that takes several.
     companions: tuple[Device, ...] = ()
+    scope: MemoryScope = MemoryScope.THREAD
 
     id: int = field(init=False, default=0)
     first_bytes: int = field(init=False, default=0)
@@ -204,7 +214,10 @@ class Ledger:
         """Workers that share a device share the first one's `Device`."""
         if (device := self._unattended.pop(worker.device.id, None)) is not None:
             device.capacity_bytes, worker.device = worker.device.capacity_bytes, device
-        device = worker.device = self.devices.setdefault(worker.device.id, worker.device)
+        own = worker.device
+        device = worker.device = self.devices.setdefault(own.id, own)
+        device.meters_tasks &= own.meters_tasks
+        device.meters_programs &= own.meters_programs
         device.workers.append(worker)
         self.workers[worker.id] = worker
         self.set_capacity(device, device.capacity_bytes)
@@ -222,9 +235,9 @@ class Ledger:
             if worker.device.leases:
                 self._unattended[worker.device.id] = worker.device
 
-    def set_capacity(self, device: Device, capacity_bytes: int) -> None:
+    def set_capacity(self, device: Device, capacity_bytes: int, lost_for_good_bytes: int = 0) -> None:
         device.capacity_bytes = capacity_bytes
-        device.best_capacity_bytes = max(device.best_capacity_bytes, capacity_bytes)
+        device.best_capacity_bytes = max(device.best_capacity_bytes - lost_for_good_bytes, capacity_bytes)
         self.touch(device)
 
     def set_resident(

@@ -39,6 +39,9 @@ class Relief:
         self._more_workers_expected = more_workers_expected
         self._stalled_since_s, self._still_stalled = self._still_stalled, {}
 
+    def is_stalled(self, device: Device) -> bool:
+        return device.id in self._still_stalled
+
     def keep_stall(self, device: Device) -> None:
         if (since_s := self._stalled_since_s.get(device.id)) is not None:
             self._still_stalled[device.id] = since_s
@@ -51,7 +54,7 @@ class Relief:
         for lease in others:
             # A quiet task may only be starved of the processor, and soon need again what it has needed before.
             is_spared = progressing and lease.activity is Activity.IDLE and lease.has_used_most
-            if is_stuck(lease, now_s) and not (is_spared or lease.is_opaque or lease.trimming or lease.trimmed):
+            if is_stuck(lease, now_s) and not (is_spared or lease.is_sampled or lease.trimming or lease.trimmed):
                 lease.trimming = True
                 self._decisions.append(Trim(lease, 0))
         if not progressing:

@@ -24,10 +24,13 @@ class Request:
 
     estimate: Estimate | None
     size_bytes: int
-    is_opaque: bool
+    is_sampled: bool
     uses_device: bool
     solitary: bool
     pattern: tuple[tuple[float, int], ...] | None = None
+    needs_slot: bool = False
+    #: The part of its size that is for a program's CUDA contexts and code.
+    overhead_bytes: int = 0
 
     @property
     def duration_s(self) -> float | None:
@@ -38,19 +41,22 @@ def request(task: Task, device: Device, estimate: Estimate | None, caution: floa
     """Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its neighbours' time.
 
     So it starts near the likely peak, and nearer the upper bound for a kind that has had restarts. A task that cannot
-    wait or restart gets the upper bound.
+    wait or restart gets the upper bound, and so does a program, which may escape its meter in a container.
     """
     if task.devices == 0:
-        return Request(estimate, 0, is_opaque=task.external, uses_device=False, solitary=False)
+        return Request(estimate, 0, is_sampled=task.external, uses_device=False, solitary=False)
     setback = task.setback
     solitary = task.exclusive or bool(task.devices) or (setback is not None and setback.alone)
-    is_opaque = task.external or (estimate is not None and estimate.opaque)
-    pattern = None
+    is_per_process = task.external or (estimate is not None and estimate.is_per_process)
+    is_unmeasurable = estimate is not None and estimate.is_unmeasurable
+    is_sampled = is_unmeasurable or (is_per_process and not is_metered(task, device))
+    solitary = solitary or is_unmeasurable or (task.external and device.is_exclusive_process)
+    pattern, overhead_bytes = None, 0
     if task.declared_bytes is not None:
         size = task.declared_bytes
     elif estimate is None:
         size = 0
-    elif is_opaque or not task.restartable or not estimate.upper_bytes:
+    elif is_sampled or task.external or not task.restartable or not estimate.upper_bytes:
         size = estimate.upper_bytes
     elif estimate.pattern and setback is None and caution < 1 and _pattern_pays(estimate, device):
         pattern = estimate.pattern
@@ -58,12 +64,22 @@ def request(task: Task, device: Device, estimate: Estimate | None, caution: floa
     else:
         likely, upper = estimate.likely_bytes, estimate.upper_bytes
         size = min(upper, int(1.02 * likely + _SLACK_BYTES + caution * (upper - likely)))
+    if task.external and not is_sampled and task.declared_bytes is None:
+        overhead_bytes = max(device.context_bytes, estimate.unmetered_bytes if estimate else 0)
+        size += overhead_bytes
     if setback is not None:
         size = max(size, setback.floor_bytes, setback.retry_bytes)
         if setback.alone and setback.out_of_memory_count:
             size = max(size, device.capacity_bytes)
-    uses_device = bool(size or task.inputs or is_opaque or solitary or estimate is None)
-    return Request(estimate, size, is_opaque, uses_device, solitary, pattern)
+    uses_device = bool(size or task.inputs or is_per_process or solitary or estimate is None)
+    # A kind needs the slot until it is known not to.
+    needs_slot = device.backend == "cuda" and not task.external and (is_per_process or estimate is None)
+    return Request(estimate, size, is_sampled, uses_device, solitary, pattern, needs_slot, overhead_bytes)
+
+
+def is_metered(task: Task, device: Device) -> bool:
+    """Whether all that the task might allocate there can be held up."""
+    return device.meters_programs if task.external else device.meters_tasks or device.backend == "host"
 
 
 def _pattern_pays(estimate: Estimate, device: Device) -> bool:

@@ -12,6 +12,7 @@ from gpuflow.placement.sharing import Sharing, is_sizeable
 from gpuflow.placement.sizing import Request
 from gpuflow.placement.vacancies import QUEUE_AHEAD_S, longest_queueable_s
 from gpuflow.placement.work import Advisor, Policy, Task
+from gpuflow.records import MemoryScope
 
 #: A task gives a place up to one of so many others, if that one suits the neighbours this much better. Sharing stops
 #: picking on a queue that has not moved for so many run times.
@@ -63,10 +64,16 @@ class Vetting:
     def request(self, task: Task, worker: Worker) -> Request:
         device = worker.device
         request = sizing.request(task, device, self._advisor.estimate(task, device), self._setbacks.caution(task.kind))
-        if request.estimate is None and task.declared_bytes is None and request.uses_device:
-            if probe := company.probe_of(task.kind, device):
-                margin = company.OPAQUE_PROBE_MARGIN if company.may_be_opaque(task, device) else 1
-                request.size_bytes = max(request.size_bytes, int(margin * (probe.seen_bytes or 0)))
+        if request.estimate is not None or not request.uses_device:
+            return request
+        probe = company.probe_of(task.kind, device)
+        if probe and probe.scope is MemoryScope.THREAD and company.gives_way(probe, self._policy, self._now_s):
+            request.needs_slot = False
+        if task.declared_bytes is None:
+            if probe:
+                margin = 1 if probe.scope is MemoryScope.THREAD else company.PROBE_MARGIN
+                seen_bytes = int(margin * (probe.seen_bytes or 0))
+                request.size_bytes = max(request.size_bytes, seen_bytes + request.overhead_bytes)
             elif company.probes_alone(task, device, self._policy, self._now_s):
                 request.solitary = True
         return request
@@ -99,8 +106,10 @@ class Vetting:
             return "memory"
         if self._sharing.has_advice and is_sizeable(duration_s := request.duration_s):
             competes = self._sharing.competes(task, device, uses_memory=request.uses_device)
-            return "interference" if competes and self._hinders(task, device, duration_s or 0.0) else None
-        return None
+            if competes and self._hinders(task, device, duration_s or 0.0):
+                return "interference"
+        # Last, since another worker process is started for a task that lacks nothing else.
+        return company.slot_objection(request, worker, self._policy, now_s)
 
     def _may_queue(self, task: Task, request: Request, worker: Worker, need_bytes: int) -> bool:
         """A queued task's lease lies idle, so only short tasks queue, and only where memory is plentiful."""
@@ -109,7 +118,7 @@ class Vetting:
             estimate is not None
             and estimate.duration_s is not None
             and estimate.duration_s < longest_queueable_s(worker)
-            and not (request.solitary or request.is_opaque)
+            and not (request.solitary or request.is_sampled or request.needs_slot or task.external)
             and self._now_s - worker.turnover_s < 2 * QUEUE_AHEAD_S
             and (not need_bytes or 2 * (worker.room_bytes - need_bytes) > worker.device.capacity_bytes)
         )

@@ -28,12 +28,16 @@ class Estimate:
     duration_s: float | None = None
     #: Steps (from t_s, bytes); the last holds to the end.
     pattern: tuple[tuple[float, int], ...] | None = None
-    #: The task uses memory that no meter can refuse, so its lease cannot grow on demand.
-    opaque: bool = False
+    #: Its memory can be told from its co-tenants' only by process.
+    is_per_process: bool = False
     host_bytes: int = 0
     basis: str | None = None
     #: The size of its result, or of the largest of its kind.
     output_bytes: int | None = None
+    #: What a program holds beside its peak: its CUDA contexts and code.
+    unmetered_bytes: int = 0
+    #: Nothing can tell its size, and sharing has failed it.
+    is_unmeasurable: bool = False
 
 
 @dataclass(slots=True)
@@ -75,7 +79,7 @@ class Task:
     restartable: bool = True
     #: None is a share of one device, 0 is no device, and more is that many whole devices of one allocation.
     devices: int | None = None
-    #: An external program, whose memory is opaque and belongs to a process of its own.
+    #: An external program, whose memory belongs to a process of its own.
     external: bool = False
     #: Tasks with one identity share their setbacks. It defaults to the key.
     identity: Hashable = None

@@ -75,7 +75,7 @@ class _Kind:
     pending: list[Observation] = field(default_factory=list)
     fitted_count: int = 0
     forecasters: dict[str | None, Forecaster | None] = field(default_factory=dict)
-    is_opaque: bool = False
+    is_per_process: bool = False
 
 
 class Learned(Knowledge):
@@ -127,7 +127,7 @@ class Learned(Knowledge):
     def _note(self, row: Row, hardware: Hardware) -> _Kind:
         kind = self._kinds[hardware[0], row["kind"]]
         kind.pending += observations_of([row])
-        kind.is_opaque = kind.is_opaque or bool(row["extra"].get("opaque"))
+        kind.is_per_process = kind.is_per_process or bool(row["extra"].get("opaque"))
         if is_measurable(row):
             self._overlaps[hardware].observe(row)
             self._limit_counts[hardware, row["kind"]][0] += 1
@@ -154,5 +154,5 @@ class Learned(Knowledge):
         if (forecaster := kind.forecasters[work.version]) is None:
             return None
         found = forecaster.forecast(work.features)
-        figures = (found.upper_bytes, found.likely_bytes, found.duration_s, found.pattern, kind.is_opaque)
+        figures = (found.upper_bytes, found.likely_bytes, found.duration_s, found.pattern, kind.is_per_process)
         return Estimate(*figures, output_bytes=work.output_bytes)

@@ -46,7 +46,7 @@ class Run:
             "duration_s": duration_s,
             "usage": [(at_s * stretch, size) for at_s, size in work.usage],
             "concurrency": 1 + sum(self.overlap_s.values()) / elapsed_s if elapsed_s else 1.0,
-            "extra": {"overlap_s": self.overlap_s, "opaque": work.is_opaque},
+            "extra": {"overlap_s": self.overlap_s, "opaque": work.is_per_process},
         }
 
 

@@ -193,7 +193,7 @@ def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str,
             [works[source] for source in dict.fromkeys(row["dependencies"] or ()) if source in works],
             0 if takes_no_device else max(0, min(row["output_bytes"] or 0, row["usage"][-1][1])),
             declared_bytes=extra.get("declared_bytes"),
-            is_opaque=bool(extra.get("opaque")),
+            is_per_process=bool(extra.get("opaque")),
             devices=0 if takes_no_device else len(extra.get("devices") or ()) or None,
             model=models.get(row["device_id"]),
         )

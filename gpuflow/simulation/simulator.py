@@ -24,6 +24,7 @@ from gpuflow.placement import (
     Trim,
     Worker,
 )
+from gpuflow.records import MemoryScope
 from gpuflow.simulation.graph import Graph
 from gpuflow.simulation.knowledge import Job, Knowledge
 from gpuflow.simulation.node import Node, Run
@@ -52,6 +53,7 @@ class Simulator:
         for machine in machines:
             capacity_bytes = machine.capacity_bytes if knowledge.is_metered else _UNLIMITED_BYTES
             device = Device(machine.name, capacity_bytes, machine.backend, machine.host, machine.model, machine.soft)
+            device.meters_tasks = device.meters_programs = machine.backend == "cuda"
             worker = Worker(machine.name, device, machine.threads)
             self._placement.add_worker(worker)
             self._nodes[worker] = Node(machine, worker, workload.slowdown)
@@ -116,6 +118,7 @@ class Simulator:
             nearby_bytes,
             declared_bytes=self._knowledge.declared_bytes(work),
             devices=work.devices,
+            external=work.is_per_process,  # a live run would start a worker process for it
             has_dependents=self._graph.is_needed(work),
             work=work,
         )
@@ -194,6 +197,9 @@ class Simulator:
             node.enter(run, self._now_s)
             self._keep(node, run.work.inputs)
             self._placement.started(run.lease, self._now_s)
+            if not run.lease.is_sampled:
+                scope = MemoryScope.PROCESS if run.work.is_per_process else MemoryScope.THREAD
+                self._placement.set_scope(run.lease, scope)
             self._result.most_running = max(self._result.most_running, len(node.running))
             if run.lease.pattern:
                 self._wake()
@@ -216,7 +222,7 @@ class Simulator:
             self._end(run, "ok")
         elif (size_bytes := work.usage[run.next_step][1]) <= run.limit_bytes:
             self._hold(run, size_bytes)
-        elif not (work.is_opaque or run.lease.is_opaque):
+        elif not run.lease.is_sampled:
             run.blocked_at_s, run.limit_bytes = self._now_s, run.held_bytes
             self._placement.blocked(run.lease, run.held_bytes, size_bytes, self._now_s)
             self._wake()

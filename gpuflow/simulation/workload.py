@@ -32,7 +32,7 @@ class Work:
     #: Lower goes first; tasks of equal rank go in the order of their phase.
     rank: int = 0
     declared_bytes: int | None = None
-    is_opaque: bool = False
+    is_per_process: bool = False
     #: As in placement: None is a share of one device.
     devices: int | None = None
     #: The model of the device on which `duration_s` holds.

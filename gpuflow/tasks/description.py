@@ -27,7 +27,7 @@ class Description:
     restartable: bool = True
     #: None is a share of one device, 0 takes no lease, and more is that many whole devices of one node.
     devices: int | None = None
-    #: An external program: its memory is opaque, and belongs to a process of its own.
+    #: An external program: its memory belongs to a process of its own.
     external: bool = False
     #: Where `peak_bytes` is a sum, its largest term. The task may need no more, so only this can rule a device out.
     least_peak_bytes: int | None = None

@@ -139,12 +139,13 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     def _rerun_if_crowded_out(self, submission: _Submission) -> bool:
         """Sharing a device was gpuflow's choice, so the failure must not use up the user's retries."""
         error = submission.future.exception() if submission.future.status == "error" else None
-        if not getattr(error, "was_crowded_out", False) or submission.reruns == _MOST_RERUNS:
+        was_restarted = getattr(error, "was_restarted", False)  # each time it starts with more, so this ends too
+        if not (was_restarted or (getattr(error, "was_crowded_out", False) and submission.reruns < _MOST_RERUNS)):
             return False
         job = submission.job
         self.logger.warning(f"A job of {job.name} ran out of memory on a shared device. It runs again with more room.")
         job.register()
-        submission.reruns += 1
+        submission.reruns += not was_restarted
         submission.future = self._submit(job, submission.program, _new_key(job))
         return True
 

@@ -42,4 +42,4 @@ def test_an_unmeasurable_kind_stops_sharing_once_it_runs_out_of_memory(learning)
     assert learning.estimate(job(), GPU) is not None
     observe(learning, GPU, "oom", None)
     observe(learning, GPU, "ok", None)
-    assert learning.estimate(job(), GPU) is None
+    assert learning.estimate(job(), GPU).is_unmeasurable

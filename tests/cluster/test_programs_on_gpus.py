@@ -31,7 +31,7 @@ with SpecCluster(workers, {"cls": Scheduler, "options": {**local, "dashboard": F
 
 
 @pytest.mark.parametrize("machine", ["fake", pytest.param("real", marks=pytest.mark.gpu)])
-def test_a_program_sees_only_its_gpus_and_nvml_measures_its_tree(tmp_path, machine):
+def test_a_program_sees_only_its_gpus_and_its_tree_is_metered(tmp_path, machine):
     if machine == "real":
         skip_without_gpu()
         env = os.environ
@@ -45,7 +45,7 @@ def test_a_program_sees_only_its_gpus_and_nvml_measures_its_tree(tmp_path, machi
     held, shared, unleased, _ = sorted(rows(tmp_path / "store"), key=lambda row: row["started_at"])
     assert (share, none, unleased["device_id"]) == (shared["device_id"], "", None)
     assert sorted(whole.split(",")) == sorted(row["device_id"] for row in rows(tmp_path / "store", "devices"))
-    assert held["peak_method"] == "nvml_process" and held["host_peak_bytes"] > 0
-    assert 300 * MB < held["peak_bytes"] < (1500 if machine == "real" else 330) * MB
+    assert held["peak_method"] == "driver_meter" and held["host_peak_bytes"] > 0
+    assert held["peak_bytes"] == pytest.approx(300 * MB, rel=0.01) and held["extra"]["unmetered_bytes"] > 0
     if machine == "fake":
         assert sorted(whole.split(",")) == [uuid_of(0), uuid_of(1)]

@@ -5,7 +5,7 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
-from distributed import Event
+from distributed import Event, worker_client
 
 import gpuflow
 from gpuflow.errors import GpuflowError
@@ -72,7 +72,38 @@ def test_tasks_that_use_no_gpu_run_beside_one_that_fills_it(one_worker, store, i
         Event(done).set()
         results([filling])
     peaks = [row["peak_bytes"] for row in rows(store) if row["key"].startswith("len")]
-    assert peaks == [None if in_container else 0] * 4
+    assert peaks == [0] * 4
+
+
+def test_children_of_a_task_with_the_slot_are_each_charged_their_own(one_worker, store):
+    _, client = one_worker
+
+    def parent():
+        work.train(100 * MB)
+        with worker_client() as own:
+            return len(own.gather([own.submit(work.train, 400 * MB, pure=False) for _ in range(4)]))
+
+    with attached(client, store):
+        assert client.submit(parent, key="parent").result(TIMEOUT_S) == 4
+    peaks = sorted((row["peak_bytes"], row["key"] == "parent") for row in rows(store))
+    assert peaks == [(100 * MB, True), *[(400 * MB, False)] * 4]
+
+
+def test_the_first_task_of_a_kind_that_uses_no_gpu_does_not_keep_others_off_it(one_worker, store):
+    _, client = one_worker
+
+    def compute(path):
+        while not path.exists():
+            pass
+
+    with attached(client, store, **{"probe-patience": "200ms"}):
+        busy = client.submit(compute, flag := store.parent / "flag")
+        try:
+            results([client.submit(work.hold, 900 * MB), client.submit(work.train, 900 * MB)])
+        finally:
+            flag.touch()
+        results([busy])
+    assert sorted(row["peak_bytes"] for row in rows(store)) == [0, about(900 * MB), about(900 * MB)]
 
 
 def test_a_foreign_process_shrinks_the_device_and_no_task_is_charged(one_worker, store):

@@ -4,10 +4,10 @@ import pytest
 from distributed import Event
 
 import gpuflow
+from gpuflow.errors import GpuflowWarning
 from tests.clusters import MB, TIMEOUT_S, results, rows, wait_until
 from tests.cuda import work
-from tests.cuda.clusters import HEADROOM_BYTES, attached, capacities, fake_client
-from tests.devices import fake_libraries
+from tests.cuda.clusters import HEADROOM_BYTES, attached, blocked_count, capacities, fake_client
 from tests.devices.lab import about
 from tests.fake_gpu import CONTEXT_BYTES, Machine, card, uuid_of
 
@@ -26,7 +26,6 @@ def sharing(_sharing):
     """Two workers on one GPU."""
     machine, client = _sharing
     machine.reset()
-    client.run(lambda: fake_libraries.torch().empty_cache())
     return _sharing
 
 
@@ -42,11 +41,11 @@ def test_workers_on_one_gpu_share_one_ledger(sharing, store):
 
 
 def test_one_workers_cache_is_released_for_anothers_task(sharing, store):
-    _, client = sharing
-    with attached(client, store):
+    machine, client = sharing
+    with attached(client, store, **{"sample-interval": "20s"}):
         for at in range(4):
             assert client.submit(work.hold, 800 * MB, workers=f"w{at % 2}", pure=False).result(TIMEOUT_S)
-    assert len(rows(store, status="ok")) == 4
+    assert len(rows(store)) == 4 and machine.refusals() == 0
 
 
 def test_an_array_from_another_worker_is_counted_while_a_view_holds_it(sharing, store):
@@ -68,7 +67,7 @@ def test_an_array_from_another_worker_is_counted_while_a_view_holds_it(sharing, 
     assert (attempt["peak_bytes"], attempt["extra"].get("opaque")) == (0, None)
 
 
-def test_opaque_tasks_run_one_to_a_process_and_are_packed_by_what_they_used(sharing, store):
+def test_tasks_of_other_libraries_run_one_to_a_process_and_are_packed_by_what_they_used(sharing, store):
     _, client = sharing
     with attached(client, store):
         spans = results(client.map(work.train, [200 * MB] * 10, seconds=0.2, pure=False))
@@ -76,41 +75,83 @@ def test_opaque_tasks_run_one_to_a_process_and_are_packed_by_what_they_used(shar
         assert work.most_held_bytes([span for span in spans if span[3] == pid]) == 200 * MB
     assert work.most_held_bytes(spans) == 400 * MB
     measured = {(row["status"], row["peak_bytes"], row["peak_method"], row["extra"]["opaque"]) for row in rows(store)}
-    assert measured == {("ok", 200 * MB, "torch_counters", True)}
+    assert measured == {("ok", 200 * MB, "driver_meter", True)}
 
 
-def test_an_opaque_task_that_runs_out_of_memory_is_retried_with_more(sharing, store):
-    _, client = sharing
+def surprise(pair):
+    """Nothing in its arguments tells that it needs far more once its neighbour holds memory."""
+    try:
+        return work.train(700 * MB if Event(f"{pair} holds").is_set() else 100 * MB)[2]
+    except RuntimeError:
+        Event(f"{pair} may end").set()
+        raise
 
-    def neighbour(size_bytes):
-        array = gpuflow.array_module().empty(size_bytes, "u1")
-        Event("holding").set()
-        assert Event("ran out").wait(TIMEOUT_S)
-        return array.nbytes
 
-    def surprise():
-        """Nothing in its arguments tells that it now needs far more."""
-        try:
-            return work.train(700 * MB if Event("holding").is_set() else 50 * MB, 0)[2]
-        except RuntimeError:
-            Event("ran out").set()
-            raise
+@gpuflow.task(peak_bytes=500 * MB)
+def neighbour(pair):
+    array = gpuflow.array_module().empty(500 * MB, "u1")
+    Event(f"{pair} holds").set()
+    assert Event(f"{pair} may end").wait(TIMEOUT_S)
+    return array.nbytes
 
+
+def start_pair(client, pair):
+    for _ in range(3):
+        results([client.submit(surprise, pair, workers="w0", pure=False)])
+    beside = client.submit(neighbour, pair, workers="w1")
+    assert Event(f"{pair} holds").wait(TIMEOUT_S)
+    return client.submit(surprise, pair, workers="w0", key="large"), beside
+
+
+def test_a_task_of_another_library_that_outgrows_its_lease_waits_and_runs_once(sharing, store):
+    machine, client = sharing
     with attached(client, store):
-        for _ in range(3):
-            results([client.submit(surprise, workers="w0", pure=False)])
-        beside = client.submit(gpuflow.task(peak_bytes=500 * MB)(neighbour), 500 * MB, workers="w1")
-        assert Event("holding").wait(TIMEOUT_S)
-        assert results([client.submit(surprise, workers="w0", key="large"), beside]) == [700 * MB, 500 * MB]
+        futures = start_pair(client, "waiting")
+        wait_until(lambda: blocked_count(client))
+        Event("waiting may end").set()
+        assert results(futures) == [700 * MB, 500 * MB]
+    (row,) = rows(store, key="large")
+    assert (row["peak_bytes"], machine.refusals()) == (700 * MB, 0) and row["stalled_s"] > 0
+
+
+def test_without_the_driver_meter_such_a_task_is_retried_with_more(machine, store):
+    with fake_client(machine, ["0", "0"], driver_meter=False) as client:
+        with pytest.warns(GpuflowWarning, match="enable_driver_meter") as caught, attached(client, store):
+            assert results(start_pair(client, "failing")) == [700 * MB, 500 * MB]
+            with pytest.raises(gpuflow.DoesNotFit, match="out of memory"):
+                client.submit(work.train, 2000 * MB).result(TIMEOUT_S)
+        assert sum("driver meter" in str(each.message) for each in caught) == 1
     *failed, last = sorted(rows(store, key="large"), key=lambda row: row["attempt"])
     assert {row["status"] for row in failed} == {"oom"}
-    assert (last["status"], last["peak_bytes"]) == ("ok", 700 * MB)
+    assert (last["status"], last["peak_bytes"], last["peak_method"]) == ("ok", 700 * MB, "nvml_process")
+    assert rows(store, "devices")[0]["extra"]["driver_meter"] is False
 
 
-def test_an_opaque_task_that_fails_alone_does_not_fit(sharing, store):
-    _, client = sharing
-    with attached(client, store), pytest.raises(gpuflow.DoesNotFit, match="CUDA out of memory"):
+def test_a_task_of_another_library_that_fits_no_device_is_refused_at_once(sharing, store):
+    machine, client = sharing
+    with attached(client, store), pytest.raises(gpuflow.DoesNotFit, match=r"2 GB.*930 MB"):
         client.submit(work.train, 2000 * MB).result(TIMEOUT_S)
+    assert len(rows(store)) == 1 and machine.refusals() == 0
+
+
+@pytest.mark.parametrize("status", ["CUBLAS_STATUS_NOT_INITIALIZED", "CUFFT_INTERNAL_ERROR"])
+@pytest.mark.parametrize("fails_alone", [False, True])
+def test_a_librarys_vague_error_is_retried_with_room_and_stands_if_it_comes_alone(sharing, store, status, fails_alone):
+    _, client = sharing
+    first_try = f"{status} {fails_alone}"
+
+    def task():
+        if fails_alone or not Event(first_try).is_set():
+            Event(first_try).set()
+            raise RuntimeError(status)
+        return "done"
+
+    with attached(client, store):
+        future = client.submit(task)
+        if fails_alone:
+            assert repr(future.exception(TIMEOUT_S)) == repr(RuntimeError(status))
+        else:
+            assert future.result(TIMEOUT_S) == "done"
 
 
 def test_unequal_gpus_in_rotated_orders_are_each_counted_once(machine, store):

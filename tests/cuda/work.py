@@ -6,8 +6,7 @@ import time
 from distributed import Event
 
 import gpuflow
-from tests.devices import fake_libraries
-from tests.fake_gpu import runtime
+from tests.fake_gpu import driver, runtime
 
 TIMEOUT_S = 90
 
@@ -43,13 +42,13 @@ def ends_of(*arrays):
 
 
 def train(size_bytes, seconds=0.1):
-    """Like `hold`, with memory that no meter sees."""
-    torch = fake_libraries.torch()
-    torch.allocate(size_bytes)
+    """Like `hold`, straight from the driver, as any library but CuPy."""
+    driver.use_device()
+    address = driver.allocate(size_bytes)
     started_at = time.time()
     time.sleep(seconds)
     ended_at = time.time()
-    torch.free(size_bytes)
+    driver.free(address)
     return started_at, ended_at, size_bytes, os.getpid()
 
 

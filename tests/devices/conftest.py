@@ -4,12 +4,21 @@ import pytest
 
 from tests.devices.lab import Helper, Lab
 from tests.fake_gpu import ROOT, Machine, skip_without_gpu
+from tests.metered import metered, with_meter
 
 REAL = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
 @pytest.fixture(scope="session")
 def _fake_machine(tmp_path_factory):
+    machine = Machine.create(tmp_path_factory.mktemp("fake-gpu"))
+    helper = Helper(metered(machine))
+    yield machine, helper
+    helper.close()
+
+
+@pytest.fixture(scope="session")
+def _sampled_machine(tmp_path_factory):
     machine = Machine.create(tmp_path_factory.mktemp("fake-gpu"))
     helper = Helper(machine.environment())
     yield machine, helper
@@ -20,7 +29,7 @@ def _fake_machine(tmp_path_factory):
 def _real_machine():
     skip_without_gpu()
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    helper = Helper({**os.environ, "PYTHONPATH": path})
+    helper = Helper(with_meter({**os.environ, "PYTHONPATH": path}))
     yield None, helper
     helper.close()
 
@@ -28,15 +37,14 @@ def _real_machine():
 def _lab(request):
     if request.param == "host":
         return Lab("host")
-    machine, request.node.helper = request.getfixturevalue(
-        "_fake_machine" if request.param == "fake" else "_real_machine"
-    )
+    name = "real" if request.param == "gpu" else request.param
+    machine, request.node.helper = request.getfixturevalue(f"_{name}_machine")
     if machine:
         machine.reset()
     return Lab(request.param, machine)
 
 
-@pytest.fixture(params=["host", "fake", REAL])
+@pytest.fixture(params=["host", "fake", "sampled", REAL])
 def lab(request):
     """Each back end."""
     return _lab(request)
@@ -49,6 +57,12 @@ def cuda(request):
 
 @pytest.fixture(params=["fake"])
 def fake(request):
+    return _lab(request)
+
+
+@pytest.fixture(params=["sampled"])
+def sampled(request):
+    """A fake GPU, in a process without the driver meter."""
     return _lab(request)
 
 

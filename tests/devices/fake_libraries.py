@@ -1,74 +1,9 @@
-"""Stand-ins for the counters of PyTorch and JAX, and for CUPTI, over the fake GPU's memory."""
+"""A stand-in for CUPTI, which does not start over a fake driver."""
 
 import sys
 import threading
 from enum import IntEnum
 from types import SimpleNamespace
-
-from tests.fake_gpu import runtime
-
-
-class CachingAllocator:
-    """Like PyTorch's, it keeps what is freed."""
-
-    def __init__(self):
-        self.used = self.reserved = self.peak = self.total = 0
-        self._chunks = []
-
-    def allocate(self, size_bytes):
-        if (short_bytes := self.used + size_bytes - self.reserved) > 0:
-            try:
-                self._chunks.append(runtime.malloc(short_bytes))
-            except RuntimeError:
-                raise RuntimeError(f"CUDA out of memory. Tried to allocate {size_bytes} bytes") from None
-            self.reserved += short_bytes
-        self.used += size_bytes
-        self.total += size_bytes
-        self.peak = max(self.peak, self.used)
-
-    def free(self, size_bytes):
-        self.used -= size_bytes
-
-    def use(self, size_bytes):
-        self.allocate(size_bytes)
-        self.free(size_bytes)
-
-    def empty_cache(self):
-        while self._chunks and not self.used:
-            runtime.free(self._chunks.pop())
-            self.reserved = 0
-
-
-def torch():
-    """Starts it in this process, if need be, and returns its allocator."""
-    if "torch.cuda" not in sys.modules:
-        heap = CachingAllocator()
-        sys.modules["torch.cuda"] = SimpleNamespace(
-            heap=heap,
-            is_initialized=lambda: True,
-            empty_cache=heap.empty_cache,
-            reset_peak_memory_stats=lambda device: setattr(heap, "peak", heap.used),
-            memory_stats_as_nested_dict=lambda device: {
-                "allocated_bytes": {"all": {"current": heap.used, "peak": heap.peak, "allocated": heap.total}},
-                "reserved_bytes": {"all": {"current": heap.reserved}},
-            },
-        )
-    return sys.modules["torch.cuda"].heap
-
-
-def jax():
-    heap = CachingAllocator()
-    device = SimpleNamespace(
-        memory_stats=lambda: {
-            "bytes_in_use": heap.used,
-            "peak_bytes_in_use": heap.peak,
-            "pool_bytes": heap.reserved,
-            "num_allocs": heap.total,
-        }
-    )
-    backend = SimpleNamespace(local_devices=lambda: [device])
-    sys.modules["jax._src.xla_bridge"] = SimpleNamespace(_backends={"cuda": backend})
-    return heap
 
 
 class Cupti:

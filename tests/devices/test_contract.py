@@ -29,8 +29,8 @@ def test_the_peak_counts_temporaries_and_the_result_but_not_inputs(lab):
     _, measured = lab.measure(task)
     assert measured.peak_bytes == about(40 * MB)
     assert measured.peak_method == backend.device.peak_method is not None
-    assert (measured.peak_is_lower_bound, measured.overdrawn_bytes, measured.is_opaque) == (False, 0, False)
-    assert lab.warnings == []
+    assert (measured.peak_is_lower_bound, measured.overdrawn_bytes, measured.is_per_process) == (False, 0, False)
+    assert len(lab.warnings) == (lab.kind == "sampled")
 
 
 def test_overlapping_tasks_each_get_their_own_peak(lab):

@@ -1,8 +1,11 @@
 """Streams, generators, FFT plans and illegal accesses on the fake GPU. `test_real_gpu.py` has real kernels."""
 
+import ctypes
 import itertools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,36 +13,59 @@ import pytest
 from tests.devices.lab import MB, about
 
 
-def test_running_tasks_have_blocking_streams_of_their_own_which_are_reused(cuda):
-    cupy = cuda.open().arrays
-    ends = [cuda.hold(cupy.cuda.get_current_stream)[1] for _ in range(3)]
-    streams = {end() for end in ends}
-    assert len(streams) == 3 and cupy.cuda.Stream.null not in streams
-    assert not any(stream.is_non_blocking for stream in streams)
-    assert cuda.measure(cupy.cuda.get_current_stream)[0] in streams
-    assert cupy.cuda.get_current_stream() == cupy.cuda.Stream.null
+def filled(lab, value):
+    """An array whose kernel is queued, and has not run."""
+    array = lab.empty(MB)
+    address = array.data.ptr
+    lab.runtime.launch(lambda: ctypes.memset(address, value, MB))
+    return array
+
+
+def test_an_array_that_a_task_replaces_is_not_reused_while_its_kernel_is_queued(fake):
+    fake.open()
+    state, seen = {"w": fake.measure(lambda: filled(fake, 1))[0]}, []
+    _, end_maker = fake.hold()
+
+    def update():
+        address = state["w"].data.ptr
+        fake.runtime.launch(lambda: seen.append(ctypes.string_at(address, 1)[0]))
+        state["w"] = None
+        return address
+
+    _, end_update = fake.hold(update)
+    end_maker()
+    other, _ = fake.measure(lambda: filled(fake, 9))
+    assert other.data.ptr == end_update() and seen == [1]
+
+
+def test_an_array_that_a_running_task_has_put_in_a_global_is_written_before_another_reads_it(fake):
+    fake.open()
+    cache = []
+    _, end = fake.hold(lambda: cache.append(filled(fake, 7)))
+    assert fake.measure(lambda: cache[0].get()[0])[0] == 7
+    end()
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_task_ends_after_its_own_and_the_legacy_streams_work_but_not_its_neighbours(fake, fails):
-    cupy, done = fake.open().arrays, []
+def test_a_task_ends_after_its_kernels_and_leaves_its_thread_on_the_default_stream(fake, fails):
+    backend, done = fake.open(), []
+    cupy = backend.arrays
 
     def task():
-        fake.runtime.launch(lambda: done.append("own"))
-        fake.runtime.launch(lambda: done.append("legacy"), stream=0)
-        fake.hold(lambda: fake.runtime.launch(lambda: done.append("neighbour")))
+        fake.runtime.launch(lambda: done.append("default"))
         cupy.cuda.Stream(non_blocking=True).use()
         fake.runtime.launch(lambda: done.append("chosen"))
         return 1 / (not fails)
 
-    assert (fake.start(task)[1].exception(60) is not None) == fails
-    assert sorted(done) == ["chosen", "legacy", "own"]
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        fake.measure(task)
+    assert sorted(done) == ["chosen", "default"] and cupy.cuda.get_current_stream() == cupy.cuda.Stream.null
 
 
 def test_an_illegal_access_fails_its_task_and_poisons_the_process(fake):
     backend = fake.open()
     assert not backend.is_poisoned_by(RuntimeError("a child said: an illegal memory access was encountered"))
-    meter, future = fake.start(fake.runtime.launch_illegal_access, MB, watch_opaque=True)
+    meter, future = fake.start(fake.runtime.launch_illegal_access, MB, has_slot=True)
     error = future.exception(60)
     assert "cudaErrorIllegalAddress" in str(error) and backend.is_poisoned_by(error)
     meter.close()
@@ -55,7 +81,8 @@ def open_with_counting_generators(fake):
     entropy = itertools.count(1000, 1000)
 
     class Counting:
-        def __init__(self, seed=None):
+        def __init__(self, seed=None, method=None):
+            self.method = method
             self.seed(seed)
 
         def seed(self, seed=None):
@@ -66,8 +93,9 @@ def open_with_counting_generators(fake):
     return random, lambda: next(random.get_random_state().numbers)
 
 
-def test_a_seed_belongs_to_the_task_that_sets_it(fake):
+def test_a_seed_belongs_to_the_task_that_sets_it_and_then_carries_on(fake):
     random, draw = open_with_counting_generators(fake)
+    _, end_neighbour = fake.hold(draw)
 
     def task():
         random.seed(10)
@@ -77,34 +105,35 @@ def test_a_seed_belongs_to_the_task_that_sets_it(fake):
         return first, draw()
 
     assert fake.measure(task)[0] == (10, 11)
-    # As on a stock worker, later tasks and other threads go on from the seed.
     assert (fake.measure(draw)[0], draw()) == (12, 13)
+    end_neighbour()
 
 
-def test_running_tasks_never_draw_the_same_numbers_and_generators_are_reused(fake):
-    os.environ["CUPY_SEED"] = "5"
+@pytest.mark.parametrize("how", ["variable", "worker", "earlier task"])
+def test_tasks_that_run_together_go_on_from_the_workers_seed(fake, how):
+    if how == "variable":
+        os.environ["CUPY_SEED"] = "5"
     random, draw = open_with_counting_generators(fake)
+    if how != "variable":
+        random.seed(5) if how == "worker" else fake.measure(lambda: random.seed(5))
 
     def together(call):
         return [end() for end in [fake.hold(call)[1] for _ in range(3)]]
 
-    assert together(draw) == [5, 1000, 2000]
-    generators = together(random.get_random_state)
-    assert len(set(generators)) == 3
-    assert together(lambda: (random.seed(7), draw())[1]) == [7, 7, 7]
-    assert together(draw) == [8, 3000, 4000]
-    assert together(random.get_random_state) == generators
+    assert together(draw) == [5, 6, 7]
+    assert together(lambda: (random.seed(70), draw())[1]) == [70, 70, 70]
+    assert together(draw) == [71, 72, 73]
 
 
-def test_a_generator_is_held_until_the_tasks_kernels_have_ended(fake):
-    random, _ = open_with_counting_generators(fake)
-    neighbours = []
+def test_a_tasks_own_threads_draw_from_its_seed(fake):
+    random, draw = open_with_counting_generators(fake)
 
     def task():
-        fake.runtime.launch(lambda: neighbours.append(fake.start(random.get_random_state)[1].result(60)))
-        return random.get_random_state()
+        random.seed(10)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(draw).result(60), draw()
 
-    assert fake.measure(task)[0] is not neighbours[0]
+    assert fake.measure(task)[0] == (10, 11)
 
 
 def test_a_generator_that_a_task_sets_is_its_own_and_then_the_shared_one(fake):
@@ -113,6 +142,24 @@ def test_a_generator_that_a_task_sets_is_its_own_and_then_the_shared_one(fake):
     _, end = fake.hold(lambda: (random.set_random_state(chosen), draw())[1])
     assert fake.measure(draw)[0] >= 1000
     assert (end(), fake.measure(draw)[0]) == (50, 51)
+    fake.measure(lambda: random.set_random_state(random.get_random_state()))
+    fake.backend.close()
+    assert random.get_random_state() is chosen
+
+
+def test_a_task_that_waits_for_room_lets_go_of_its_threads_stale_fft_plans(fake):
+    backend, plans = fake.open(), []
+    sys.modules["cupy.cuda.cufft"] = SimpleNamespace()
+    backend.arrays.fft.config.get_plan_cache = lambda: plans
+    fake.measure(lambda: plans.append(fake.empty(30 * MB)))
+
+    def gate(total_bytes):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(backend.release_caches).result(60)
+        return backend.resident_bytes() == 0 and bool(meter.set_limit(total_bytes))
+
+    meter = backend.meter(0, gate)
+    assert meter.run(lambda: fake.empty(MB).nbytes) == MB
 
 
 def test_fft_plans_are_resident_until_memory_is_short(fake):

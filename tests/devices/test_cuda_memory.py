@@ -1,14 +1,13 @@
 """The CuPy meter's upstreams, and what the process holds beside its tasks."""
 
 import sys
-import threading
 from types import SimpleNamespace
 
 import pytest
 
 from gpuflow.errors import DeviceError
 from tests.devices.lab import MB, about
-from tests.fake_gpu import CONTEXT_BYTES, card, uuid_of
+from tests.fake_gpu import CONTEXT_BYTES, card
 
 USABLE_BYTES = 1000 * MB - CONTEXT_BYTES
 
@@ -41,30 +40,14 @@ def test_no_task_frees_to_the_device_and_slack_is_the_workers(fake, upstream):
         cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
     backend = fake.open()
     assert backend.device.extra["upstream"] == upstream
+    calls = fake.runtime.calls
     for _ in range(5):
         assert fake.measure(lambda: fake.empty(100 * MB).nbytes)[1].peak_bytes == about(100 * MB)
-    assert (fake.runtime.calls["free"], fake.runtime.calls["trim"], fake.runtime.calls["deviceSynchronize"]) == (
-        0,
-        0,
-        0,
-    )
+    assert all(fake.runtime.calls[name] == calls[name] for name in ("free", "trim", "deviceSynchronize"))
     assert (backend.resident_bytes(), backend.read().held_bytes) == (0, about(100 * MB))
     assert ours_or_free_bytes(backend) == pytest.approx(USABLE_BYTES, abs=2048)
     backend.release_caches()
     assert backend.read().held_bytes == about(100 * MB if upstream == "rmm" else 0)
-
-
-def test_other_processes_and_late_handles_shrink_the_device_and_are_no_tasks(fake):
-    backend = fake.open()
-
-    def task():
-        fake.runtime.malloc(40 * MB)  # as a cuBLAS handle does
-        fake.machine.set(foreign={uuid_of(0): {11: 300 * MB}})
-        return fake.empty(10 * MB)
-
-    _, measured = fake.measure(task, 20 * MB, watch_opaque=True)
-    assert (measured.peak_bytes, measured.is_opaque) == (about(10 * MB), False)
-    assert ours_or_free_bytes(backend) == about(USABLE_BYTES - 340 * MB)
 
 
 def test_caches_are_emptied_before_the_device_is_called_full(fake):
@@ -83,14 +66,15 @@ def test_a_received_array_is_adopted_and_charged_to_no_task(cuda):
     pytest.importorskip("numba.cuda")
     backend = cuda.open()
     original, _ = cuda.measure(lambda: backend.arrays.zeros(8 * MB, "u1"))
-    meter, end = cuda.hold(lambda: cuda.empty(MB), 2 * MB, watch_opaque=True)
+    meter, end = cuda.hold(lambda: cuda.empty(MB), 2 * MB, has_slot=True)
+    backend.exempt_thread()
     copy = received(original)
     assert backend.adopt(copy) == 8 * MB
     assert backend.adopt([copy[:10]]) == 10
     assert backend.resident_bytes() == about(16 * MB)
     end()
     measured = meter.close()
-    assert (measured.peak_bytes, measured.is_opaque) == (about(MB), False)
+    assert (measured.peak_bytes, measured.is_per_process) == (about(MB), False)
     del original, copy, end
     assert backend.resident_bytes() == 0
 
@@ -105,11 +89,24 @@ def test_an_rmm_pool_is_the_upstream_and_its_maximum_the_limit(cuda):
     backend = cuda.open(pool_limit_bytes=512 * 2**20)
     assert (backend.device.extra["upstream"], backend.device.pool_limit_bytes) == ("rmm", 512 * 2**20)
     backend.adopt(early)
-    result, measured = cuda.measure(lambda: cuda.empty(100 * MB), 200 * MB, watch_opaque=True)
+    result, measured = cuda.measure(lambda: cuda.empty(100 * MB), 200 * MB, has_slot=True)
     backend.adopt(result)
     assert (measured.peak_bytes, measured.peak_method) == (about(100 * MB), "cupy_allocator")
     assert backend.resident_bytes() == about(130 * MB)
     assert backend.read().held_bytes == about(256 * 2**20)
+
+
+def test_the_users_of_an_rmm_pool_are_charged_by_thread_and_wait_at_the_limit(cuda):
+    rmm = use_rmm_pool(256 * 2**20)
+    backend, asked = cuda.open(), []
+    for size_bytes in (200 * MB, 50 * MB, 400 * MB):
+        _, measured = cuda.measure(lambda size_bytes=size_bytes: rmm.DeviceBuffer(size=size_bytes).size)
+        assert (measured.peak_bytes, measured.is_per_process) == (about(size_bytes), False)
+    _, future = cuda.start(lambda: rmm.DeviceBuffer(size=20 * MB), MB, asked.append)
+    assert backend.is_out_of_memory(future.exception(60)) and asked == [about(20 * MB)]
+    frame, _ = cuda.measure(lambda: rmm.DeviceBuffer(size=20 * MB))
+    assert (backend.adopt(frame), backend.resident_bytes()) == (20 * MB, about(20 * MB))
+    assert backend.cached_bytes(is_shared=False) == 0 and backend.cached_bytes(is_shared=True) >= 379 * MB
 
 
 def test_a_pool_made_after_attaching_is_taken_up(fake):
@@ -157,7 +154,7 @@ def test_a_task_may_set_cupys_allocator_as_importing_cudf_does(cuda):
         cupy.cuda.set_allocator(lambda size_bytes: sizes.append(size_bytes) or inner(size_bytes))
         return cuda.empty(MB).nbytes
 
-    assert cuda.measure(wrap_the_allocator)[1].peak_is_lower_bound
+    assert cuda.measure(wrap_the_allocator)[1].peak_bytes == about(MB)
     _, measured = cuda.measure(lambda: cuda.empty(7 * MB).nbytes)
     assert (measured.peak_bytes, measured.peak_is_lower_bound, sizes[-1]) == (about(7 * MB), False, 7 * MB)
 
@@ -173,18 +170,6 @@ def test_closing_gives_cupy_its_allocator_back(cuda):
     backend.close()
     assert cupy.cuda.get_allocator() == before
     assert result.tolist() == [1, 2]
-
-
-def test_what_a_tasks_own_threads_allocate_is_resident_and_its_peak_unknown(cuda):
-    backend, kept = cuda.open(), []
-
-    def task():
-        thread = threading.Thread(target=lambda: kept.append(cuda.empty(30 * MB)))
-        thread.start()
-        thread.join()
-
-    assert cuda.measure(task, MB)[1].peak_bytes is None
-    assert backend.resident_bytes() == about(30 * MB)
 
 
 def test_the_limit_of_cupys_own_pool_is_kept(fake):

@@ -64,6 +64,7 @@ def test_calibration_names_the_card_that_cuda_times(fake):
 
 def test_a_driver_that_is_older_than_pynvml_does_not_stop_a_run(fake):
     fake.machine.set(failing={"DeviceGetMPSComputeRunningProcesses": "FUNCTION_NOT_FOUND"})
+    fake.runtime.free(0)
     assert fake.open().device.extra["process_memory"]
 
 
@@ -75,7 +76,7 @@ def test_a_mig_slice_has_its_own_size_and_none_of_the_cards_counters(fake):
     device, reading = backend.device, backend.read()
     assert (device.device_id, device.total_bytes) == (uuid_of(1, "MIG"), 300 * MB)
     assert device.extra["mig_parent"] == uuid_of(0)
-    assert reading.free_bytes == 300 * MB - CONTEXT_BYTES
+    assert reading.free_bytes + reading.held_bytes == 300 * MB - CONTEXT_BYTES
     assert (reading.utilisation, reading.power_w, reading.energy_j) == (None, None, None)
     assert not device.has_energy_counter and fake.warnings == []
 
@@ -169,6 +170,7 @@ def test_the_diagnosis_names_devices_budgets_methods_and_what_is_missing(fake):
     found = {what: (ok, detail) for what, ok, detail in diagnose()}
     assert "700 MB of 1 GB free, other processes on it: 1, budget 163 MB" in found["Fake GPU"][1]
     assert found["CuPy meter"][0] and found["Energy"][0] and found["NumPy meter"][0]
+    assert found["Driver meter"][0] and "context of 20 MB" in found["Driver meter"][1]
     assert found["Memory of programs"][0] is None and "container" in found["Memory of programs"][1]
 
 
@@ -184,5 +186,5 @@ def test_a_card_describes_itself(cuda):
     device, reading = backend.device, backend.read()
     assert device.device_id in visible_gpus()
     assert device.model and device.driver and float(device.compute_capability) >= 7
-    assert 0 < reading.free_bytes < device.total_bytes
+    assert 0 < reading.free_bytes + reading.held_bytes < device.total_bytes
     assert cuda.warnings == []

@@ -93,8 +93,8 @@ def test_handles_shrink_the_device_and_plans_are_released(gpu):
         square = cupy.ones((1009, 1009))
         return float(cupy.fft.fft2(square @ square).real[0, 0])
 
-    result, measured = gpu.measure(task, 2000 * MB, watch_opaque=True)
-    assert result == pytest.approx(1009**3) and not measured.is_opaque
+    result, measured = gpu.measure(task, 2000 * MB, has_slot=True)
+    assert result == pytest.approx(1009**3) and not measured.is_per_process
     assert device_bytes(backend) < before_bytes
     backend.release_caches()
     assert backend.resident_bytes() == 0
@@ -151,7 +151,7 @@ def test_pytorch_is_measured_from_a_warm_cache_and_its_errors_are_known(gpu):
         return torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
 
     for size_bytes in (400 * MB, 200 * MB):
-        result, measured = gpu.measure(lambda size_bytes=size_bytes: task(size_bytes), 500 * MB, watch_opaque=True)
+        result, measured = gpu.measure(lambda size_bytes=size_bytes: task(size_bytes), 500 * MB, has_slot=True)
         assert (measured.peak_bytes, measured.peak_method) == (about(size_bytes), "torch_counters")
         assert backend.adopt(result) == size_bytes and backend.resident_bytes() == about(size_bytes)
         del result
@@ -164,7 +164,7 @@ def test_jax_is_measured_and_takes_only_what_it_needs(gpu):
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA")
-    _, measured = gpu.measure(lambda: jax.numpy.ones(100 * MB, "float32"), 900 * MB, watch_opaque=True)
+    _, measured = gpu.measure(lambda: jax.numpy.ones(100 * MB, "float32"), 900 * MB, has_slot=True)
     assert measured.peak_method == "jax_counters" and measured.peak_bytes >= 400 * MB
     assert backend.read().free_bytes > backend.device.total_bytes / 3
 

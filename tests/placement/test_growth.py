@@ -168,7 +168,7 @@ def test_a_soft_capacity_refuses_nothing_to_a_task_alone(world):
 def test_an_opaque_task_is_not_refused_for_memory_that_another_process_holds_for_a_while(world):
     (device,) = world.placement.ledger.devices.values()
     world.placement.set_capacity(device, 100 * MB)
-    opaque = world.submit(Script("opaque", (150 * MB,), Estimate(20 * MB, 20 * MB, 1.0, opaque=True)))
+    opaque = world.submit(Script("opaque", (150 * MB,), Estimate(20 * MB, 20 * MB, 1.0, is_per_process=True)))
     for _ in range(10):
         world.step()
     assert opaque.outcome is None
@@ -198,11 +198,11 @@ def test_a_quiet_task_keeps_what_it_has_used_while_other_memory_is_on_its_way_ba
     assert quiet.lease.size_bytes == 90 * MB
 
 
-@pytest.mark.parametrize("is_opaque", [False, True])
+@pytest.mark.parametrize("is_per_process", [False, True])
 @pytest.mark.parametrize("larger_one_joins", [False, True])
-def test_nothing_is_refused_while_a_larger_worker_may_still_join(world, is_opaque, larger_one_joins):
+def test_nothing_is_refused_while_a_larger_worker_may_still_join(world, is_per_process, larger_one_joins):
     world.placement.more_workers_expected = True
-    large = world.submit(Script("large", (300 * MB,), Estimate(MB, MB, 1.0, opaque=is_opaque)))
+    large = world.submit(Script("large", (300 * MB,), Estimate(MB, MB, 1.0, is_per_process=is_per_process)))
     for _ in range(6):
         world.step()
         world.wait(10)

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gpuflow.errors import ClusterError, DoesNotFit, Stalled
 from gpuflow.placement import Activity, Estimate, Grant, Grow
+from gpuflow.records import MemoryScope
 from tests.placement.world import MB, Script, World
 
 STEPS = int(os.environ.get("GPUFLOW_TEST_STEPS", 3000))
@@ -18,7 +19,9 @@ KINDS = ("a", "b", "c")
 
 any_index = st.integers(0, 63)
 sizes = st.sampled_from([0, 1, 10, 30, 45, 60, 90, 130, 190, 210]).map(lambda size: size * MB)
-knowledge = st.sampled_from(["exact", "low", "high", "unknown", "pattern", "wrong pattern", "opaque", "opaque low"])
+knowledge = st.sampled_from(
+    ["exact", "low", "high", "unknown", "pattern", "wrong pattern", "per process", "per process low"]
+)
 quirks = st.sampled_from(
     [None] * 6 + ["declared", "exclusive", "immovable", "external", "no device", "two devices", "urgent", "pinned"]
 )
@@ -29,10 +32,12 @@ def estimate_of(steps, knows, duration_s):
     peak = max(steps)
     if knows == "unknown":
         return None
-    size = {"low": peak // 9, "opaque low": peak // 3, "high": 3 * peak}.get(knows, peak)
+    size = {"low": peak // 9, "per process low": peak // 3, "high": 3 * peak}.get(knows, peak)
     levels = {"pattern": steps, "wrong pattern": steps[::-1]}.get(knows)
     pattern = levels and tuple((0.1 * index, level) for index, level in enumerate(levels))
-    return Estimate(size, size, duration_s, pattern, opaque=knows.startswith("opaque"), output_bytes=steps[-1] // 2)
+    return Estimate(
+        size, size, duration_s, pattern, is_per_process=knows.startswith("per process"), output_bytes=steps[-1] // 2
+    )
 
 
 def pick(items, index):
@@ -61,9 +66,19 @@ class Cluster(RuleBasedStateMachine):
                     assert lease.worker.room_bytes >= 0 and not lease.overdrawn_bytes
             for lease in (each.lease for each in decisions if isinstance(each, Grant)):
                 self.check_whole_devices(lease)
+                self.check_slot(lease)
             return decisions
 
         return decide_and_check_fit
+
+    def check_slot(self, lease):
+        for other in lease.worker.leases.values():
+            if lease.has_slot and other.has_slot and other.id < lease.id and other.scope is MemoryScope.PROCESS:
+                assert other.seceded or other.activity is not Activity.BUSY
+
+    def is_sampled(self, script):
+        is_per_process = script.terms.get("external") or (script.estimate and script.estimate.is_per_process)
+        return is_per_process and not self.traits.get("meters_tasks")
 
     def check_whole_devices(self, lease):
         """By the devices' names, which outlast their workers."""
@@ -79,10 +94,14 @@ class Cluster(RuleBasedStateMachine):
                 assert not names(other) & names(lease)
 
     @initialize(
-        backend=st.sampled_from(["host", "cuda", "soft"]), threads=st.sampled_from([8, 2, 1]), has_twin=st.booleans()
+        backend=st.sampled_from(["host", "cuda", "metered", "soft"]),
+        threads=st.sampled_from([8, 2, 1]),
+        has_twin=st.booleans(),
     )
     def begin(self, backend, threads, has_twin):
-        self.traits = {"backend": "host", "soft": True} if backend == "soft" else {"backend": backend}
+        metered = {"backend": "cuda", "meters_tasks": True, "meters_programs": True}
+        special = {"soft": {"backend": "host", "soft": True}, "metered": metered}
+        self.traits = special.get(backend, {"backend": backend})
         self.join("large", threads, None)
         if has_twin:
             self.join("twin", threads, None)
@@ -142,7 +161,7 @@ class Cluster(RuleBasedStateMachine):
         if wait and not quirk and (wait == "secede" or waiters < 3):
             script.awaits, script.secedes = f"t{len(world.scripts)}", wait == "secede"
             script.waits_as = {"lock": Activity.LOCKED, "sleep": Activity.IDLE}.get(wait, Activity.WAITING)
-            if wait == "spin" and not max(steps) and "inputs" not in terms and not knows.startswith("opaque"):
+            if wait == "spin" and not max(steps) and "inputs" not in terms and not knows.startswith("per process"):
                 script.waits_as = Activity.BUSY
 
     @rule(index=any_index, moves=st.lists(st.sampled_from(["obey", "start", "advance", "hear"]), max_size=6))
@@ -215,10 +234,10 @@ class Cluster(RuleBasedStateMachine):
         ledger.validate()
         for node in world.nodes.values():
             for run in node.running:
-                assert run.lease.is_opaque or run.held_bytes <= run.limit_bytes <= run.lease.size_bytes
-        has_opaque = any(s.terms.get("external") or (s.estimate and s.estimate.opaque) for s in world.scripts.values())
+                assert run.lease.is_sampled or run.held_bytes <= run.limit_bytes <= run.lease.size_bytes
+        has_sampled = any(map(self.is_sampled, world.scripts.values()))
         for device in ledger.devices.values():
-            if not (device.soft or has_opaque or device.id in self.disturbed):
+            if not (device.soft or has_sampled or device.id in self.disturbed):
                 assert world.held_bytes(device) <= device.capacity_bytes
         waiting = [s for s in world.scripts.values() if s.outcome is None and s.lease is None]
         assert len(waiting) == len(world.placement.backlog)
@@ -261,17 +280,15 @@ class Cluster(RuleBasedStateMachine):
         return max(script.steps) + sum(script.terms.get("inputs", {}).values())
 
     def may_jam_a_device(self, script):
-        is_opaque = script.terms.get("external") or (script.estimate and script.estimate.opaque)
-        return is_opaque or script.terms.get("exclusive") or (script.awaits and max(script.steps))
+        return self.is_sampled(script) or script.terms.get("exclusive") or (script.awaits and max(script.steps))
 
     def deserves(self, script, error):
         if isinstance(error, ClusterError):
             return script.terms.get("devices") == 2
         if isinstance(error, Stalled):
             return self.disturbed or any(each.awaits for each in self.world.scripts.values()) or self.was_held_up()
-        is_opaque = script.terms.get("external") or (script.estimate and script.estimate.opaque)
         too_large = self.need_bytes(script) > self.least_reach_bytes
-        return isinstance(error, DoesNotFit) and (too_large or (is_opaque and self.disturbed))
+        return isinstance(error, DoesNotFit) and (too_large or (self.is_sampled(script) and self.disturbed))
 
     def was_held_up(self):
         """A task that cannot restart may hold what another needs while it waits for more itself."""

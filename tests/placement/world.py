@@ -241,7 +241,7 @@ class World:
         lease, held_bytes, device = run.lease, run.held_bytes, node.worker.device
         if wanted_bytes <= run.limit_bytes:
             run.held_bytes, run.step = wanted_bytes, run.step + 1
-        elif not lease.is_opaque:
+        elif not lease.is_sampled:
             run.limit_bytes, run.is_blocked = held_bytes, True
             self.report(node, lambda: self.placement.blocked(lease, held_bytes, wanted_bytes, self.now_s))
         elif not device.soft and self.held_bytes(device) - held_bytes + wanted_bytes > device.capacity_bytes:

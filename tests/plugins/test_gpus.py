@@ -43,5 +43,7 @@ def test_each_rule_gets_the_gpus_that_it_asks_for(tmp_path):
     seen = {rule: (tmp_path / rule).read_text().strip() for rule in rows}
     assert (seen["share"], seen["whole"], seen["none"]) == (rows["share"]["device_id"], rows["whole"]["device_id"], "")
     assert sorted(seen["two"].split(",")) == [uuid_of(0), uuid_of(1)]
-    assert rows["share"]["peak_method"] == "nvml_process" and 300 * MB < rows["share"]["peak_bytes"] < 330 * MB
+    assert rows["share"]["peak_method"] == "driver_meter" and rows["share"]["peak_bytes"] == pytest.approx(
+        300 * MB, rel=0.01
+    )
     assert not rows["whole"]["neighbours"] and not rows["two"]["neighbours"]

@@ -48,9 +48,9 @@ def test_results_are_spilled_for_room_and_freed_once_used():
     assert (late.spilled_bytes >= 160 * MB, early.spilled_bytes) == (True, 0)
 
 
-@pytest.mark.parametrize("is_opaque", [False, True])
-def test_a_task_that_does_not_fit_fails_with_its_dependents_and_the_rest_go_on(is_opaque):
-    large = work(201, is_opaque=is_opaque)
+@pytest.mark.parametrize("is_per_process", [False, True])
+def test_a_task_that_does_not_fit_fails_with_its_dependents_and_the_rest_go_on(is_per_process):
+    large = work(201, is_per_process=is_per_process)
     result = simulate([large, work(inputs=[large]), work()], Learned())
     assert (result.finished, result.skipped, list(result.errors)) == (1, 1, [large.key])
     assert "200 MB" in result.errors[large.key]

@@ -1,11 +1,13 @@
-"""CuPy's allocator while gpuflow is attached: it charges each block to the task of the calling thread.
+"""The meter by thread on a GPU: it charges each block of CuPy's, or of an RMM pool, to the calling thread's task.
 
 It is the process's allocator, not a thread's: inside `using_allocator`, `set_allocator` raises, and importing cuDF
 calls that.
 """
 
 import gc
+import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,21 +18,24 @@ from cupy.cuda import memory, runtime
 from gpuflow.devices import faults
 from gpuflow.devices.account import Books, PythonAccount
 from gpuflow.devices.contract import T
+from gpuflow.devices.cuda.rapids import Rmm
 from gpuflow.devices.cuda.upstreams import Allocate, Upstreams
+from gpuflow.devices.driver.accounts import DriverMeter
 from gpuflow.devices.metering import UNLIMITED_BYTES, AccountMeter
 from gpuflow.errors import DeviceError
 
 #: CUDA aligns blocks to this.
 _UNIT_BYTES = 512
+_charge_keys = itertools.count()
 
 
 class Block:
     """Owns an upstream block. Its death credits the account, from whichever thread."""
 
-    __slots__ = ("__weakref__", "books", "pointer")
+    __slots__ = ("__weakref__", "pointer")
 
-    def __init__(self, pointer: Any, books: Books) -> None:
-        self.pointer, self.books = pointer, books
+    def __init__(self, pointer: Any) -> None:
+        self.pointer = pointer
 
 
 class _Thread(threading.local):
@@ -42,13 +47,22 @@ _thread = _Thread()
 
 
 class Allocator:
-    def __init__(self, ordinal: int, upstreams: Upstreams, release_caches: Callable[[], None]) -> None:
-        self.books = Books()
-        #: For threads that run no task. It is closed, so what they hold is resident.
-        self.strays = PythonAccount(UNLIMITED_BYTES, self.books)
-        self.strays.close()
+    def __init__(
+        self,
+        ordinal: int,
+        books: Books,
+        rmm: Rmm,
+        upstreams: Upstreams,
+        driver: DriverMeter | None,
+        release_caches: Callable[[], None],
+    ) -> None:
+        self.books = books
+        #: For threads that run no task, where there is no driver meter. It is closed, so what they hold is resident.
+        self.unattributed = PythonAccount(UNLIMITED_BYTES, books)
+        self.unattributed.close()
         self.is_open = True
-        self._ordinal, self._upstreams, self._release_caches = ordinal, upstreams, release_caches
+        self._ordinal, self._rmm, self._upstreams = ordinal, rmm, upstreams
+        self._driver, self._release_caches = driver, release_caches
         self._lock = threading.Lock()
         self._tap: _Tap | None = None
 
@@ -56,11 +70,13 @@ class Allocator:
     def upstream_name(self) -> str | None:
         return None if self._tap is None else self._tap.upstream.name
 
-    def install(self, *, afresh: bool) -> None:
-        """Put the meter over whichever allocator the user has set by now. `afresh` chooses the upstream again."""
+    def install(self) -> None:
+        """Put the meter over RMM's resource and CuPy's allocator, which users and libraries may replace at any time."""
         with self._lock:
-            current = cupy.cuda.get_allocator()
-            if self.is_open and (afresh or current is not self._tap):
+            if not self.is_open:
+                return
+            is_new, current = self._rmm.follow(self._charge_for_rmm), cupy.cuda.get_allocator()
+            if is_new or current is not self._tap:
                 users = current.users if isinstance(current, _Tap) else current
                 self._tap = _Tap(self, users, self._upstreams)
                 cupy.cuda.set_allocator(self._tap)
@@ -81,27 +97,35 @@ class Allocator:
         finally:
             _thread.task = None
 
-    def allocate(self, account: PythonAccount, upstream: Allocate, size_bytes: int) -> Any:
+    def allocate_for_cupy(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Any:
         if (ordinal := runtime.getDevice()) != self._ordinal:
-            if account.limit_bytes == UNLIMITED_BYTES:
+            if _thread.task is None or _thread.task[0].limit_bytes == UNLIMITED_BYTES:
                 return cupy.get_default_memory_pool().malloc(size_bytes)
             raise DeviceError(
                 f"a Python task may use only its worker's GPU, and this one allocated on CUDA device {ordinal}; "
                 "run work for several GPUs as a program, with gpuflow.command(..., devices=N)"
             )
-        charged_bytes = -(-size_bytes // _UNIT_BYTES) * _UNIT_BYTES
-        if not account.reserve(charged_bytes):
-            raise memory.OutOfMemoryError(size_bytes, account.live_bytes, account.limit_bytes)
-        try:
-            pointer = self._take(upstream, size_bytes)
-        except BaseException:
-            account.cancel(charged_bytes)
-            raise
-        block = Block(pointer, self.books)
-        account.confirm(block, charged_bytes)
-        return memory.MemoryPointer(memory.UnownedMemory(pointer.ptr, size_bytes, block, ordinal), 0)
+        block = self._charged(upstream, is_rmm, size_bytes)
+        return memory.MemoryPointer(memory.UnownedMemory(block.pointer.ptr, size_bytes, block, ordinal), 0)
 
-    def _take(self, upstream: Allocate, size_bytes: int) -> Any:
+    def _charge_for_rmm(self, size_bytes: int, upstream: Allocate) -> tuple[Any, object]:
+        if _thread.is_allocating or not (size_bytes and self.is_open):
+            return upstream(size_bytes), None
+        block = self._charged(upstream, True, size_bytes)
+        return block.pointer, block
+
+    def _charged(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Block:
+        take = partial(self._take, upstream, is_rmm)
+        if task := _thread.task:
+            return task[1].shielded(partial(_charge_account, task[0], take), size_bytes)
+        if self._driver:
+            return _charge_slot(self._driver, take, size_bytes)
+        return _charge_account(self.unattributed, take, size_bytes)
+
+    def _take(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Any:
+        if driver := self._driver:
+            # An RMM pool was made before any task ran, so it is unattributed, and what it grows by joins it there.
+            payer = driver.bind_thread(driver.unattributed if is_rmm and self._rmm.has_pool else driver.upstream)
         _thread.is_allocating = True
         try:
             for is_last_try in (False, True):
@@ -118,6 +142,39 @@ class Allocator:
             raise memory.OutOfMemoryError(size_bytes, self.books.allocated_bytes)
         finally:
             _thread.is_allocating = False
+            if driver:
+                driver.bind_thread(payer)
+
+
+def _charge_account(account: PythonAccount, take: Allocate, size_bytes: int) -> Block:
+    charged_bytes = _rounded(size_bytes)
+    if not account.reserve(charged_bytes):
+        raise memory.OutOfMemoryError(size_bytes, account.live_bytes, account.limit_bytes)
+    try:
+        block = Block(take(size_bytes))
+    except BaseException:
+        account.cancel(charged_bytes)
+        raise
+    account.confirm(block, charged_bytes)
+    return block
+
+
+def _charge_slot(driver: DriverMeter, take: Allocate, size_bytes: int) -> Block:
+    """The driver meter knows whose thread this is, and can hold it up."""
+    if not driver.charge(key := next(_charge_keys), _rounded(size_bytes)):
+        raise memory.OutOfMemoryError(size_bytes, driver.held_bytes())
+    block = Block(None)
+    credit = weakref.finalize(block, driver.credit, key)
+    try:
+        block.pointer = take(size_bytes)
+    except BaseException:
+        credit()
+        raise
+    return block
+
+
+def _rounded(size_bytes: int) -> int:
+    return -(-size_bytes // _UNIT_BYTES) * _UNIT_BYTES
 
 
 class _Tap:
@@ -132,7 +189,4 @@ class _Tap:
             return self.users(size_bytes)
         if _thread.is_allocating:
             return upstream(size_bytes)
-        if (task := _thread.task) is None:
-            return allocator.allocate(allocator.strays, upstream, size_bytes)
-        account, meter = task
-        return meter.shielded(partial(allocator.allocate, account, upstream), size_bytes)
+        return allocator.allocate_for_cupy(upstream, self.upstream.name == "rmm", size_bytes)

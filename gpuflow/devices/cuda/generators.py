@@ -1,12 +1,11 @@
-"""Lends CuPy's random generator, which all the threads of a device share, to one task at a time.
+"""Makes CuPy's global random generator behave as on a worker that runs one task at a time.
 
-Its state is in device memory. Two streams that drew from it at once would both start from that state, and get the same
-numbers. So a task's neighbours draw from spares, which also keeps `cupy.random.seed` to the task that calls it. With
-one thread nothing differs from CuPy. This module holds all that gpuflow knows of CuPy's private `_random_states`.
+Tasks draw from the one generator, so a seed carries on to later tasks. But a task that seeds it goes on with a
+generator of its own, which its co-tenants neither draw from nor reseed, and which is the global one when it has ended.
+This module holds all that gpuflow knows of CuPy's private `_random_states`.
 """
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,59 +13,80 @@ from cupy.random import _generator
 
 from gpuflow.devices.contract import T
 
-#: For the thread of each running task, the generators that it holds by device.
-_held: dict[int, dict[int, Any]] = {}
-#: By device. They are reused, since destroying one calls `cudaFree`.
-_spares: defaultdict[int, list["_Spare"]] = defaultdict(list)
-_lock = threading.Lock()
+
+class _Thread(threading.local):
+    #: In a task's thread, the generators that the task has seeded or set, by device.
+    own: dict[int, Any] | None = None
 
 
-class _Spare(_generator.RandomState):  # type: ignore[misc]
-    def seed(self, seed: Any = None) -> None:
-        self.is_seeded = seed is not None
-        super().seed(seed)
+_thread = _Thread()
 
 
-class _SharedGenerators(dict[int, Any]):
-    """By device. Threads that run no task get them as ever: the legacy stream never overlaps a task's."""
+class _Generators(dict[int, Any]):
+    """By device, the generator that was seeded last, which the threads that a task starts draw from."""
+
+    def __init__(self, existing: dict[int, Any]) -> None:
+        super().__init__(existing)
+        #: By device, the generator of the tasks that have seeded none.
+        self.shared = dict(existing)
 
     def get(self, device: int, default: Any = None) -> Any:
-        if (own := _held.get(threading.get_ident())) is None or device not in self:
-            return super().get(device, default)
-        if device not in own:
-            with _lock:
-                own[device] = _unheld(device, self[device])
-        return own[device]
+        return _Global(self, device) if device in self else default
 
     def setdefault(self, device: int, generator: Any = None) -> Any:
-        super().setdefault(device, generator)
+        self.shared.setdefault(device, super().setdefault(device, generator))
         return self.get(device)
 
     def __setitem__(self, device: int, generator: Any) -> None:
-        with _lock:
-            super().__setitem__(device, generator)
-            if (own := _held.get(threading.get_ident())) is not None:
-                own[device] = generator
+        generator = generator._current() if type(generator) is _Global else generator
+        super().__setitem__(device, generator)
+        (self.shared if _thread.own is None else _thread.own)[device] = generator
+
+    def current(self, device: int) -> Any:
+        if (own := _thread.own) is None:
+            return self[device]
+        if device not in own and device not in self.shared:
+            self.shared[device] = type(self[device])()
+        return own.get(device) or self.shared[device]
 
 
-def _unheld(device: int, shared: Any) -> Any:
-    held = [own.get(device) for own in list(_held.values())]
-    if shared not in held:
-        return shared
-    if (spare := next((each for each in _spares[device] if each not in held), None)) is None:
-        _spares[device].append(spare := _Spare())
-    elif spare.is_seeded:
-        spare.seed()  # spares that were all given one seed would go on in step
-    return spare
+class _Global:
+    """What `get_random_state` returns: the calling thread's generator, until that thread sets another."""
+
+    def __init__(self, generators: _Generators, device: int) -> None:
+        self._generators, self._device, self._generator = generators, device, generators.current(device)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._generator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+    def _current(self) -> Any:
+        return self._generator
+
+    def seed(self, seed: Any = None) -> None:
+        own = _thread.own
+        if own is not None and own.get(self._device) is not self._generator:
+            self._generator = self._generators[self._device] = type(self._generator)(seed, self._generator.method)
+        else:
+            self._generator.seed(seed)
+            self._generators[self._device] = self._generator
 
 
-def run_with_own_generator(call: Callable[[], T]) -> T:
-    """`call` must leave no kernel running."""
-    if type(shared := getattr(_generator, "_random_states", None)) is dict:
-        _generator._random_states = _SharedGenerators(shared)
-    thread = threading.get_ident()
-    _held[thread] = {}
+def run_with_own_seeds(call: Callable[[], T]) -> T:
+    if type(existing := getattr(_generator, "_random_states", None)) is dict:
+        _generator._random_states = _Generators(existing)
+    own = _thread.own = {}
     try:
         return call()
     finally:
-        del _held[thread]
+        _thread.own = None
+        for device, generator in own.items():
+            _generator._random_states[device] = generator
+
+
+def restore_generators() -> None:
+    if isinstance(generators := getattr(_generator, "_random_states", None), _Generators):
+        _generator._random_states = dict(generators)

@@ -1,94 +1,79 @@
-"""All that this process knowingly holds on its device, with each byte counted once."""
+"""All that this process knowingly holds on its device, with each byte counted once.
+
+The driver meter knows all of it. Without that, it is the sum of the blocks, pools and stored arrays that can be seen.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 from gpuflow.devices.account import Books
 from gpuflow.devices.cuda.allocator import Block
-from gpuflow.devices.cuda.libraries import Counts, Jax, Library, Torch
 from gpuflow.devices.cuda.rapids import Rmm
 from gpuflow.devices.cuda.upstreams import Upstreams
+from gpuflow.devices.driver.accounts import DriverMeter
 from gpuflow.devices.residents import Buffer, Footprint, Residents, distinct_bytes
 from gpuflow.devices.walking import library_of
 
-#: Their arrays show in their own counters.
-_COUNTING = frozenset({"torch", "jax", "jaxlib", "cudf", "pylibcudf"})
 _MAX_OWNERS = 32
 
 
 class Holdings:
-    def __init__(self, ordinal: int, books: Books, rmm: Rmm, upstreams: Upstreams) -> None:
-        self.rmm = rmm
-        self.libraries: tuple[Library, ...] = (Torch(ordinal), rmm, Jax(ordinal))
-        self._books, self._upstreams = books, upstreams
+    def __init__(self, books: Books, rmm: Rmm, upstreams: Upstreams, driver: DriverMeter | None) -> None:
+        self._books, self._rmm, self._upstreams, self._driver = books, rmm, upstreams, driver
         self._adopted = Residents()
-        #: Arrays that were received or unspilled. RMM's counters have them too, unless they came before gpuflow did.
-        self.received = Residents()
 
     def adopt(self, value: object) -> int:
         return self._adopted.adopt(value, self._footprint_of)
 
-    def counts(self) -> dict[Library, Counts]:
-        return {library: counts for library in self.libraries if (counts := library.counts()) is not None}
-
-    def unmetered_bytes(self, counts: dict[Library, Counts]) -> int:
-        counted_bytes = sum(each.used_bytes for each in counts.values())
-        return self._adopted.total_bytes() + counted_bytes + self._before_counting_bytes(counts)
+    def resident_bytes(self) -> int:
+        with self._books:
+            total_bytes = self._books.resident_bytes + self._adopted.total_bytes()
+        if self._driver:
+            total_bytes += max(self._driver.unattributed_bytes() - self._rmm.pool_bytes(), 0)
+        return total_bytes
 
     def held_bytes(self) -> int:
-        """In use, or in a cache that gives way to a CuPy task."""
-        counts = self.counts()
-        cached_bytes = sum(each.cached_bytes for library, each in counts.items() if library.shares_cache)
-        return self._outside_libraries_bytes(counts) + sum(each.used_bytes for each in counts.values()) + cached_bytes
-
-    def known_bytes(self) -> int:
-        """All that explains NVML's figure for the process."""
-        counts = self.counts()
-        # A block on its way between a cache and an account shows only in the upstream's own total.
-        outside_bytes = max(self._outside_libraries_bytes(counts), self._upstreams.taken_bytes())
-        return outside_bytes + sum(each.used_bytes + each.cached_bytes for each in counts.values())
-
-    def _outside_libraries_bytes(self, counts: dict[Library, Counts]) -> int:
-        # A pool's cache is reckoned from RMM's counters, so it already includes what they missed.
-        missed_bytes = max(self._before_counting_bytes(counts) - counts.get(self.rmm, Counts()).cached_bytes, 0)
+        if self._driver:
+            return self._driver.held_bytes()
         with self._books:
-            metered_bytes = self._books.allocated_bytes
-        return metered_bytes + self._adopted.total_bytes() + self._upstreams.cached_bytes() + missed_bytes
+            used_bytes = self._books.allocated_bytes + self._adopted.total_bytes()
+        cached_bytes = self._upstreams.cached_bytes() + self._rmm.cached_bytes() + self.unused_pool_bytes()
+        # A block on its way between a cache and an account shows only in the upstream's own total.
+        return max(used_bytes + cached_bytes, self._upstreams.taken_bytes())
 
-    def _before_counting_bytes(self, counts: dict[Library, Counts]) -> int:
-        return max(self.received.total_bytes() - counts.get(self.rmm, Counts()).used_bytes, 0)
+    def unused_pool_bytes(self) -> int:
+        """What only RMM and CuPy can have. Arrays from before the pool was tapped are adopted."""
+        return max(self._rmm.unused_pool_bytes() - self._adopted.total_bytes(), 0) if self._rmm.has_pool else 0
 
     def _footprint_of(self, array: Any) -> Footprint:
         library = library_of(type(array))
         if library == "cupy":
-            return Footprint(distinct_bytes(array), self._unmetered_buffers(array))
-        if library == "numba":
-            return Footprint(array.nbytes, [Buffer(array.__cuda_array_interface__["data"][0], array.nbytes, array)])
-        if library == "torch":
-            return Footprint(array.nbytes if array.is_cuda else 0)
-        if library in ("jax", "jaxlib"):
-            return Footprint(array.nbytes if any(device.platform == "gpu" for device in array.devices()) else 0)
-        if library == "cudf":
-            return Footprint(_cudf_bytes(array))
-        return Footprint(array.size if library == "rmm" else 0)
+            return Footprint(distinct_bytes(array), self._uncharged_buffers(array))
+        if library == "torch" and array.is_cuda:
+            storage = array.untyped_storage()
+            copy_bytes, buffer = array.nbytes, Buffer(storage.data_ptr(), storage.nbytes(), array)
+        elif library in ("jax", "jaxlib") and any(device.platform == "gpu" for device in array.devices()):
+            copy_bytes, buffer = array.nbytes, Buffer(id(array), array.nbytes, array)
+        elif library == "numba":
+            copy_bytes, buffer = array.nbytes, Buffer(array.__cuda_array_interface__["data"][0], array.nbytes, array)
+        elif library in ("cudf", "rmm"):
+            copy_bytes = _cudf_bytes(array) if library == "cudf" else array.size
+            buffer = Buffer(id(array), 0 if self._rmm.is_configured else copy_bytes, array)
+        else:
+            return Footprint()
+        return Footprint(copy_bytes, [] if self._driver else [buffer])
 
-    def _unmetered_buffers(self, array: Any) -> Iterable[Buffer]:
+    def _uncharged_buffers(self, array: Any) -> Iterable[Buffer]:
         memory, owner = array.data.mem, None
         for _ in range(_MAX_OWNERS):
             owner = getattr(memory, "_owner", None)
             if not hasattr(getattr(owner, "data", None), "mem"):
                 break
             memory = owner.data.mem  # type: ignore[union-attr]
-        if isinstance(owner, Block):
-            if owner.books is self._books:
-                return []
-        elif library_of(type(owner)) in _COUNTING or type(memory).__name__ == "DLPackMemory":
+        if isinstance(owner, Block) or self._rmm.has_charged(memory.ptr):
             return []
-        buffer = Buffer(memory.ptr, memory.size, array)
-        if library_of(type(owner)) == "rmm":
-            self.received.watch(buffer)
-            return []
-        return [buffer]
+        is_in_pool = self._rmm.has_pool and library_of(type(owner)) == "rmm"
+        return [Buffer(memory.ptr, memory.size, array)] if is_in_pool or not self._driver else []
 
 
 def _cudf_bytes(value: Any) -> int:

@@ -3,10 +3,8 @@
 from cupy.cuda import runtime
 
 
-def current_mempool(ordinal: int) -> int | None:
-    if not runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, ordinal):
-        return None
-    return int(runtime.deviceGetMemPool(ordinal))
+def are_supported(ordinal: int) -> bool:
+    return bool(runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, ordinal))
 
 
 def reserved_bytes(mempool: int | None) -> int:

@@ -1,55 +1,60 @@
-"""RMM's memory resource, which cuDF and the arrays that `distributed` receives come from."""
+"""RMM's memory resource, which cuDF and the arrays that `distributed` receives come from.
+
+The driver meter sees all that a plain resource does. One that keeps memory hides its blocks from the driver, so it is
+made an upstream of the meter by thread, for RMM's own users as for CuPy.
+"""
 
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 
 import cupy
 
-from gpuflow.devices.cuda.libraries import Counts
 from gpuflow.devices.cuda.mempools import idle_bytes, trim
 from gpuflow.errors import DeviceError
 
 MANAGED_MEMORY = (
     "gpuflow refuses managed memory ({}): it can exceed the device, so no lease bounds it and NVML does not see it"
 )
-
 _MANAGED = frozenset({"ManagedMemoryResource", "SystemMemoryResource", "SamHeadroomMemoryResource"})
 _KEEPING_OR_LIMITING = frozenset({"PoolMemoryResource", "CudaAsyncMemoryResource", "LimitingResourceAdaptor"})
-#: Until one of these is loaded, whatever passes through RMM is being received or unspilled, and is no task's.
-_CLIENTS = ("pylibcudf", "pylibraft", "cuml", "cuvs", "xgboost", "rmm.allocators.numba", "rmm.allocators.torch")
+
+#: Given a size and a function that allocates it, charges the calling thread. Returns what that function did, and an
+#: object whose death ends the charge.
+Charge: TypeAlias = Callable[[int, Callable[[int], Any]], tuple[Any, object]]
 
 
-class _Counted:
-    """The user's resource, with adaptors over it that count CuPy's blocks apart from all others."""
+class _Tapped:
+    """The user's resource, beneath the callbacks that have each block charged."""
 
-    def __init__(self, rmm: Any, resource: Any) -> None:
-        #: The resource and its upstreams, by the names of their types.
-        self.chain = {type(each).__name__: each for each in _with_upstreams(resource)}
-        if managed := _MANAGED.intersection(self.chain):
-            raise DeviceError(MANAGED_MEMORY.format(f"RMM's {min(managed)}, as from rmm_managed_memory"))
-        if "ArenaMemoryResource" in self.chain:
-            raise DeviceError("gpuflow refuses RMM's ArenaMemoryResource, which does not tell its size; use a pool")
-        counting = rmm.mr.StatisticsResourceAdaptor
-        self.cupy, self.totals = counting(resource), counting(resource)
-        #: The current resource. Its top counters are those since the last `reset_peak`.
-        self.peaks = counting(self.totals)
-        self.peaks.push_counters()
-        self.mempool = _mempool_of(rmm, self.chain.get("CudaAsyncMemoryResource"))
+    def __init__(self, rmm: Any, resource: Any, chain: dict[str, Any]) -> None:
+        self.chain = chain
+        self.counted = rmm.mr.StatisticsResourceAdaptor(resource)
+        self.mempool = _mempool_of(rmm, chain.get("CudaAsyncMemoryResource"))
+        self.charges: dict[int, object] = {}
+
+    def deallocate(self, address: int, size_bytes: int, stream: Any) -> None:
+        self.charges.pop(address, None)
+        self.counted.deallocate(address, size_bytes, stream)
 
 
 class Rmm:
-    """A `Library`. Its counting adaptors stay when a run ends, as results that they have counted may outlive it."""
-
-    peak_method = "rmm_counters"
-    shares_cache = True
+    """Its callbacks stay over the user's resource when a run ends, since blocks that went through them outlive it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counted: _Counted | None = None
+        self._charge: Charge = lambda size_bytes, allocate: (allocate(size_bytes), None)
+        self._current: Any = None
+        self._tapped: _Tapped | None = None
+        #: By the id of its callback resource, which a user may keep and set again.
+        self._taps: weakref.WeakValueDictionary[int, _Tapped] = weakref.WeakValueDictionary()
+        #: Blocks in C++ objects do not keep their resource alive, so one that has been replaced waits here for them.
+        self._replaced: list[Any] = []
         self._rmm: Any = None
         with suppress(Exception):  # absent, or built for another CUDA
             self._rmm = import_module("rmm")
@@ -58,25 +63,35 @@ class Rmm:
     @property
     def is_configured(self) -> bool:
         """Whether the user has chosen a resource that keeps or limits memory."""
-        counted = self._counted
-        return counted is not None and not _KEEPING_OR_LIMITING.isdisjoint(counted.chain)
+        return self._tapped is not None
 
     @property
     def limit_bytes(self) -> int | None:
-        counted = self._counted
-        limiter = None if counted is None else counted.chain.get("LimitingResourceAdaptor")
+        limiter = self._part("LimitingResourceAdaptor")
         return None if limiter is None else int(limiter.get_allocation_limit())
 
     @property
-    def cupy_bytes(self) -> int:
-        counted = self._counted
-        return 0 if counted is None else int(counted.cupy.allocation_counts.current_bytes)
+    def has_pool(self) -> bool:
+        return self._part("PoolMemoryResource") is not None
 
-    @property
-    def has_clients(self) -> bool:
-        return any(name in sys.modules for name in _CLIENTS)
+    def pool_bytes(self) -> int:
+        pool = self._part("PoolMemoryResource")
+        return 0 if pool is None else int(pool.pool_size())
 
-    def follow(self) -> bool:
+    def unused_pool_bytes(self) -> int:
+        """Blocks from before the pool was tapped count as unused."""
+        tapped = self._tapped
+        return 0 if tapped is None else max(self.pool_bytes() - int(tapped.counted.allocation_counts.current_bytes), 0)
+
+    def cached_bytes(self) -> int:
+        """In the driver's pool beneath an asynchronous resource."""
+        tapped = self._tapped
+        return 0 if tapped is None else idle_bytes(tapped.mempool)
+
+    def has_charged(self, address: int) -> bool:
+        return any(address in each.charges for each in self._taps.values())
+
+    def follow(self, charge: Charge) -> bool:
         """Take up the current resource, which the user may replace at any time. Returns whether it is new."""
         with suppress(AttributeError, KeyError):  # cuDF is absent, or halfway through its import
             if sys.modules["cudf"].get_option("spill"):
@@ -86,48 +101,57 @@ class Rmm:
                 )
         if self._rmm is None:
             return False
+        self._charge = charge
         with self._lock:
             resource = self._rmm.mr.get_current_device_resource()
-            if self._counted is not None and resource is self._counted.peaks:
+            if resource is self._current:
                 return False
-            self._counted = _Counted(self._rmm, resource)
-            self._rmm.mr.set_current_device_resource(self._counted.peaks)
+            chain = _checked({type(each).__name__: each for each in _with_upstreams(resource)})
+            self._let_go()
+            if not _KEEPING_OR_LIMITING.isdisjoint(chain):
+                tapped = _Tapped(self._rmm, resource, chain)
+                resource = self._rmm.mr.CallbackMemoryResource(
+                    partial(self._allocate_for_rmm, tapped), tapped.deallocate
+                )
+                self._taps[id(resource)] = tapped
+                self._rmm.mr.set_current_device_resource(resource)
+            self._current, self._tapped = resource, self._taps.get(id(resource))
             return True
 
     def allocate(self, size_bytes: int) -> Any:
-        """For CuPy. It goes past the other libraries' counters, since the meter counts it."""
-        counted, stream = self._counted, self._rmm.pylibrmm.stream.Stream(obj=cupy.cuda.get_current_stream())
-        buffer = self._rmm.DeviceBuffer(size=size_bytes, stream=stream, mr=counted and counted.cupy)
+        """For CuPy, whose blocks are charged already."""
+        tapped, stream = self._tapped, self._rmm.pylibrmm.stream.Stream(obj=cupy.cuda.get_current_stream())
+        buffer = self._rmm.DeviceBuffer(size=size_bytes, stream=stream, mr=tapped and tapped.counted)
         memory = cupy.cuda.UnownedMemory(buffer.ptr, size_bytes, buffer, cupy.cuda.runtime.getDevice())
         return cupy.cuda.MemoryPointer(memory, 0)
 
-    def counts(self) -> Counts | None:
-        if (counted := self._counted) is None:
-            return None
-        totals, cached_bytes = counted.totals.allocation_counts, idle_bytes(counted.mempool)
-        if (pool := counted.chain.get("PoolMemoryResource")) is not None:
-            cached_bytes = pool.pool_size() - totals.current_bytes - self.cupy_bytes
-        peak_bytes = counted.peaks.allocation_counts.peak_bytes
-        return Counts(totals.current_bytes, totals.total_bytes, max(cached_bytes, 0), peak_bytes)
-
-    def reset_peak(self) -> None:
-        with self._lock:
-            if self._counted is not None:
-                self._counted.peaks.pop_counters()
-                self._counted.peaks.push_counters()
-
-    def growth_bytes(self, start: Counts, end: Counts) -> int | None:
-        return end.peak_bytes
-
     def release_cache(self) -> None:
         """Only an asynchronous resource can: a pool never shrinks."""
-        if (counted := self._counted) is not None:
-            trim(counted.mempool)
+        if (tapped := self._tapped) is not None:
+            trim(tapped.mempool)
+
+    def _allocate_for_rmm(self, tapped: _Tapped, size_bytes: int, stream: Any) -> int:
+        address, charge = self._charge(size_bytes, partial(tapped.counted.allocate, stream=stream))
+        tapped.charges[address] = charge
+        return int(address)
 
     def _let_go(self) -> None:
         """A pool keeps its memory for as long as anything refers to it."""
-        with self._lock:
-            self._counted = None
+        resources = {id(each): each for each in (*self._replaced, self._current)}
+        self._replaced = [each for key, each in resources.items() if key in self._taps and self._taps[key].charges]
+        self._current = self._tapped = None
+
+    def _part(self, name: str) -> Any:
+        tapped = self._tapped
+        return None if tapped is None else tapped.chain.get(name)
+
+
+def _checked(chain: dict[str, Any]) -> dict[str, Any]:
+    if managed := _MANAGED.intersection(chain):
+        raise DeviceError(MANAGED_MEMORY.format(f"RMM's {min(managed)}, as from rmm_managed_memory"))
+    if "ArenaMemoryResource" in chain:
+        raise DeviceError("gpuflow refuses RMM's ArenaMemoryResource, which does not tell its size; use a pool")
+    return chain
 
 
 def _mempool_of(rmm: Any, resource: Any) -> int | None:

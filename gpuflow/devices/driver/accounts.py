@@ -49,7 +49,7 @@ class DriverAccount:
         os.ftruncate(self.file, ctypes.sizeof(Page))
         self.page = Page.from_buffer(mmap.mmap(self.file, ctypes.sizeof(Page)))
         self.page.format, self.page.bell, self.page.share_count = _FORMAT, _bell(os.getpid()).encode(), 1
-        self.address = ctypes.addressof(self.page)
+        self.address = _lasting_address(self.page)
         self.path = path_of(self.file)
         self._own = self.page.shares[0]
         self._make_room: Callable[[int], bool] = lambda _: True
@@ -124,6 +124,12 @@ _closed: set[DriverAccount] = set()
 os.register_at_fork(after_in_child=_closed.clear)
 
 
+def _lasting_address(page: Page) -> int:
+    """Libraries free their blocks after the interpreter has freed its objects."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(page))
+    return ctypes.addressof(page)
+
+
 def path_of(file: int) -> str:
     """Only this user's processes can open it, and it is gone when this process is."""
     return f"/proc/{os.getpid()}/fd/{file}"
@@ -166,9 +172,8 @@ class DriverMeter:
         self._unattributed = Page.in_dll(library, "gpuflow_unattributed")
         #: For what belongs to no running task.
         self.unattributed = ctypes.addressof(self._unattributed)
-        self._upstream = Page(limit_bytes=UNLIMITED_BYTES, share_count=1)
         #: For the pools from which the meter by thread draws, which charges their blocks itself.
-        self.upstream = ctypes.addressof(self._upstream)
+        self.upstream = _lasting_address(Page(limit_bytes=UNLIMITED_BYTES, share_count=1))
 
     def unattributed_bytes(self) -> int:
         return int(self._unattributed.shares[0].held_bytes)

@@ -32,9 +32,9 @@ static void *find_in_driver(const char *name) {
 /* Calls the real driver. */
 #define DRIVER(name, type, ...) \
     ({ \
-        static void *_Atomic function; \
-        if (!function) function = find_in_driver(#name); \
-        ((result(*) type)function)(__VA_ARGS__); \
+        static void *_Atomic drivers_own; \
+        if (!drivers_own) drivers_own = find_in_driver(#name); \
+        ((result(*) type)drivers_own)(__VA_ARGS__); \
     })
 
 static bool is_on_metered_device(void) {

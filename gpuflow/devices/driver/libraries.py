@@ -42,18 +42,24 @@ def wait_for_results(value: object) -> None:
             jax.block_until_ready(value)  # type: ignore[union-attr]
 
 
-def empty_caches(*, is_any_blocked: bool, wait: bool = True) -> None:
+def blocks_under_a_lock() -> bool:
+    """Whether freeing a tensor has to wait while one of PyTorch's allocations does."""
+    options = _torch_options(os.environ)[1]
+    return bool(_started_torch()) and (f"{_RELEASE_LOCK}:True" not in options or "expandable_segments:True" in options)
+
+
+def empty_caches(*, is_any_blocked: bool) -> None:
     """Give the device what PyTorch has cached and what Numba has yet to free.
 
     It is done in a thread of its own, since it needs PyTorch's lock, which a blocked allocation may hold.
     """
     torch = _started_torch()
-    if is_any_blocked and _torch_blocks_under_its_lock():
+    if is_any_blocked and blocks_under_a_lock():
         torch = None
     if torch or _numba_contexts():
         done = threading.Event()
         _requests(os.getpid()).put((torch, done))
-        done.wait(_EMPTYING_TIMEOUT_S if wait else 0)
+        done.wait(_EMPTYING_TIMEOUT_S)
 
 
 def _torch_options(environment: Mapping[str, str]) -> tuple[str, str]:
@@ -67,11 +73,6 @@ def _torch_variable() -> str:
         if tuple(map(int, metadata.version("torch").split(".")[:2])) < (2, 10):
             return _TORCH_VARIABLES[0]
     return _TORCH_VARIABLES[1]
-
-
-def _torch_blocks_under_its_lock() -> bool:
-    options = _torch_options(os.environ)[1]
-    return f"{_RELEASE_LOCK}:True" not in options or "expandable_segments:True" in options
 
 
 def _started_torch() -> Any:

@@ -1,0 +1,189 @@
+"""The meter of an external program and its whole process tree."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from gpuflow.devices.account import UsageCurve
+from gpuflow.devices.contract import Gate, Measurement, T
+from gpuflow.devices.discovery import process_memory_bytes
+from gpuflow.devices.driver.accounts import ACCOUNT_VARIABLE, PEAK_METHOD, DriverAccount
+from gpuflow.devices.driver.installation import Installation
+from gpuflow.devices.metering import UNLIMITED_BYTES
+from gpuflow.records import MemoryScope
+
+SAMPLED_METHOD = "nvml_process"
+
+
+class ProgramMeter:
+    """A `Meter` that only samples: the program's RAM, where that is the device's memory. It can refuse nothing."""
+
+    _method = "process_tree_pss"
+
+    def __init__(self, limit_bytes: int | None) -> None:
+        self._first_limit_bytes = self.limit_bytes = UNLIMITED_BYTES if limit_bytes is None else limit_bytes
+        #: Set when the program must be stopped.
+        self.aborted = threading.Event()
+        self._sampled_bytes = 0
+        self._most_sampled_bytes: int | None = None
+        self._curve = UsageCurve()
+        self._began_s = time.monotonic()
+
+    @property
+    def live_bytes(self) -> int:
+        return self._sampled_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._most_sampled_bytes or 0
+
+    @property
+    def scope(self) -> MemoryScope:
+        return MemoryScope.UNKNOWN
+
+    def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The program's, given what it would have without the meter."""
+        return dict(environment)
+
+    def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
+        self._note(ram_bytes)
+
+    def run(self, call: Callable[[], T]) -> T:
+        self._began_s = time.monotonic()
+        return call()
+
+    def set_limit(self, limit_bytes: int) -> int:
+        self.limit_bytes = max(limit_bytes, self.live_bytes)
+        return self.limit_bytes
+
+    def abort(self) -> None:
+        self.aborted.set()
+
+    def close(self) -> Measurement:
+        if (peak_bytes := self._most_sampled_bytes) is None:
+            return Measurement(None, None, is_per_process=True)
+        over_bytes = max(peak_bytes - self._first_limit_bytes, 0)
+        return Measurement(peak_bytes, self._method, False, over_bytes, self._curve.points(), is_per_process=True)
+
+    def _note(self, size_bytes: int | None) -> None:
+        if size_bytes is not None:
+            self._sampled_bytes, self._most_sampled_bytes = size_bytes, max(self._most_sampled_bytes or 0, size_bytes)
+            self._curve.move(time.monotonic() - self._began_s, size_bytes)
+
+
+class SampledGpuProgramMeter(ProgramMeter):
+    _method = SAMPLED_METHOD
+
+    def __init__(self, limit_bytes: int | None, device_ids: Sequence[str]) -> None:
+        super().__init__(limit_bytes)
+        self._device_ids = device_ids
+        self._has_ended = False
+
+    def held_bytes(self) -> int:
+        """The least that it is known to take from the device now."""
+        return 0 if self._has_ended else self._sampled_bytes
+
+    def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
+        self._note(process_memory_bytes(self._device_ids, pids) if self._device_ids else None)
+
+    def run(self, call: Callable[[], T]) -> T:
+        try:
+            return super().run(call)
+        finally:
+            self._has_ended = True
+
+
+class MeteredGpuProgramMeter(SampledGpuProgramMeter):
+    """Its lease covers what it allocates, which is limited, and its contexts and code, which the audit finds.
+
+    A program that escapes the driver meter, as in a container, is left with the audit alone.
+    """
+
+    def __init__(
+        self,
+        limit_bytes: int | None,
+        device_id: str,
+        installation: Installation,
+        gate: Gate,
+        release_caches: Callable[[], None],
+    ) -> None:
+        super().__init__(limit_bytes, [device_id])
+        self._installation, self._gate, self._release_caches = installation, gate, release_caches
+        self._lock = threading.RLock()
+        self._is_closed = self._was_refused = False
+        self._process_count = self._audited_bytes = 0
+        self._account = DriverAccount.open(0, self._make_room)
+        self._share_limit()
+
+    @property
+    def live_bytes(self) -> int:
+        return self._account.used_bytes + self._unmetered_bytes() if self._is_metered else super().live_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self._account.page.peak_bytes) if self._is_metered else super().peak_bytes
+
+    @property
+    def scope(self) -> MemoryScope:
+        return MemoryScope.PROCESS if self._is_metered else MemoryScope.UNKNOWN
+
+    def held_bytes(self) -> int:
+        if self._has_ended or not self._is_metered:
+            return super().held_bytes()
+        self._process_count = self._account.count_processes()
+        return self._account.held_elsewhere_bytes() + (self._unmetered_bytes() if self._process_count else 0)
+
+    def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return {**environment, **self._installation.variables(environment), ACCOUNT_VARIABLE: self._account.path}
+
+    def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
+        listed_bytes = process_memory_bytes(self._device_ids, pids) if pids else None
+        if not self._is_metered:
+            self._note(listed_bytes)
+            return
+        # Blocks come and go between the two readings, but the peak only rises.
+        metered_bytes = max(self.peak_bytes, self._account.used_bytes)
+        self._audited_bytes = max(self._audited_bytes, (listed_bytes or 0) - metered_bytes)
+        self._process_count = self._account.count_processes()
+        self._share_limit()
+
+    def set_limit(self, limit_bytes: int) -> int:
+        with self._lock:
+            self.limit_bytes = limit_bytes
+            self._share_limit()  # first, so that nothing is allocated between the count and the limit
+            super().set_limit(limit_bytes)
+            self._share_limit()
+            return self.limit_bytes
+
+    def close(self) -> Measurement:
+        if self._is_metered:
+            measurement = Measurement(self.peak_bytes, PEAK_METHOD, self._was_refused, is_per_process=True)
+            measurement.unmetered_bytes = self._audited_bytes or None
+        else:
+            measurement = super().close()
+        with self._lock:
+            self._is_closed = self._has_ended = True
+            self._account.close()
+        return measurement
+
+    @property
+    def _is_metered(self) -> bool:
+        return bool(self._account.page.share_count > 1)
+
+    def _unmetered_bytes(self) -> int:
+        return max(self._audited_bytes, self._installation.context_bytes * max(self._process_count, 1))
+
+    def _share_limit(self) -> None:
+        with self._lock:
+            if not self._is_closed:
+                self._account.page.limit_bytes = self.limit_bytes - self._unmetered_bytes()
+
+    def _make_room(self, size_bytes: int) -> bool:
+        self._release_caches()
+        self._process_count = self._account.count_processes()
+        self._share_limit()
+        total_bytes = self.live_bytes + size_bytes
+        if total_bytes <= self.limit_bytes or self._gate(total_bytes):
+            return True
+        self._was_refused = True
+        return False

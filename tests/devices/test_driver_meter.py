@@ -1,0 +1,346 @@
+"""The driver meter, through the driver's own API. tests/cuda_libraries has the real libraries."""
+
+import ctypes
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpuflow.devices import Effort
+from gpuflow.records import MemoryScope
+from tests.clusters import wait_until
+from tests.devices.lab import MB, TIMEOUT_S, about
+from tests.fake_gpu import CONTEXT_BYTES, card, driver
+
+BLOCK = 32 * 2**20
+
+
+def take(size_bytes):
+    driver.use_device()
+    return driver.allocate(size_bytes)
+
+
+def use(size_bytes):
+    driver.free(take(size_bytes))
+
+
+def in_thread(call):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result(TIMEOUT_S)
+
+
+class Gate:
+    """Keeps each request until the test answers it."""
+
+    def __init__(self):
+        self.asked, self._answers = [], []
+
+    def __call__(self, total_bytes):
+        self.asked.append(total_bytes)
+        wait_until(lambda: self._answers)
+        return self._answers.pop()
+
+    def answer(self, meter, limit_bytes=None):
+        wait_until(lambda: self.asked)
+        if limit_bytes:
+            meter.set_limit(limit_bytes)
+        asked_bytes = self.asked.pop()
+        self._answers.append(bool(limit_bytes))
+        return asked_bytes
+
+
+def _found(name, *arguments, **how):
+    return driver.fetch(driver.entry_point(name, **how), *arguments)
+
+
+def _free_mapped(handle):
+    address = driver.map_physical(handle, BLOCK)
+    driver.call("cuMemRelease", handle)
+    driver.call("cuMemUnmap", address, BLOCK)
+
+
+WAYS = {
+    "plain": (lambda: driver.allocate(BLOCK), driver.free),
+    "looked up": (lambda: _found("cuMemAlloc", BLOCK), lambda at: driver.call(driver.entry_point("cuMemFree"), at)),
+    "pitched": (
+        lambda: _found("cuMemAllocPitch", ctypes.byref(ctypes.c_uint64()), 4000, BLOCK // 4096, 4),
+        driver.free,
+    ),
+    "managed": (lambda: _found("cuMemAllocManaged", BLOCK, 1), driver.free),
+    "stream-ordered": (lambda: driver.allocate_async(BLOCK), driver.free_async),
+    "stream-ordered, freed at once": (lambda: driver.allocate_async(BLOCK), driver.free),
+    "own pool": (lambda: driver.allocate_async(BLOCK, pool=driver.create_pool()), driver.free_async),
+    "per-thread stream": (
+        lambda: _found("cuMemAllocAsync", BLOCK, 0, per_thread=True),
+        lambda at: driver.call(driver.entry_point("cuMemFreeAsync", per_thread=True), at, 0),
+    ),
+    "virtual": (lambda: driver.create_physical(BLOCK), _free_mapped),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_allocate_waits_at_the_limit_and_is_counted_until_it_is_freed(cuda, way):
+    backend, gate, (allocate, free) = cuda.open(), Gate(), WAYS[way]
+
+    def task():
+        driver.use_device()
+        for block in [allocate(), allocate()]:
+            free(block)
+
+    meter, future = cuda.start(task, BLOCK, gate, has_slot=True)
+    wait_until(lambda: gate.asked)
+    assert (meter.live_bytes, future.done()) == (BLOCK, False)
+    assert gate.answer(meter, 2 * BLOCK) == 2 * BLOCK
+    future.result(TIMEOUT_S)
+    measured = meter.close()
+    assert (measured.peak_bytes, measured.peak_method, measured.is_per_process) == (2 * BLOCK, "driver_meter", True)
+    assert not measured.peak_is_lower_bound
+    assert backend.resident_bytes() == backend.read().held_bytes == 0
+
+
+def test_a_refusal_is_the_drivers_own_error_and_the_task_may_go_on(cuda):
+    cuda.open()
+
+    def task():
+        with pytest.raises(driver.DriverError, match="CUDA_ERROR_OUT_OF_MEMORY"):
+            take(2 * BLOCK)
+        use(BLOCK)
+
+    _, measured = cuda.measure(task, BLOCK)
+    assert (measured.peak_bytes, measured.peak_is_lower_bound) == (BLOCK, True)
+
+
+def test_functions_that_are_not_metered_are_the_drivers_own(cuda):
+    from gpuflow.devices.driver.accounts import loaded_meter
+
+    assert loaded_meter()
+    real = ctypes.CDLL("libgpuflow-driver.so")
+    for name, is_drivers in (("cuLaunchKernel", True), ("cuMemcpyAsync", True), ("cuMemAlloc_v2", False)):
+        ours, theirs = (ctypes.cast(getattr(each, name), ctypes.c_void_p).value for each in (driver.library(), real))
+        assert (ours == theirs) is is_drivers
+
+
+def test_virtual_memory_counts_until_it_is_both_unmapped_and_released(cuda):
+    backend = cuda.open()
+    driver.use_device()
+    handle = driver.create_physical(BLOCK)
+    address = driver.map_physical(handle, BLOCK)
+    driver.call("cuMemRelease", handle)
+    again = driver.fetch("cuMemRetainAllocationHandle", address)
+    driver.call("cuMemUnmap", address, BLOCK)
+    assert backend.resident_bytes() == BLOCK
+    driver.call("cuMemRelease", again)
+    driver.create_physical(BLOCK, on_host=True)
+    assert backend.resident_bytes() == 0
+
+
+def test_a_contexts_end_frees_its_blocks(fake):
+    backend = fake.open()
+    take(BLOCK)
+    assert backend.resident_bytes() == BLOCK
+    driver.call("cuDevicePrimaryCtxReset_v2", 0)
+    assert backend.resident_bytes() == 0
+
+
+def test_memory_on_another_gpu_is_no_part_of_the_lease(fake):
+    fake.machine.reset(card(0), card(1))
+    backend = fake.open()
+
+    def task():
+        driver.use_device(1)
+        driver.allocate(BLOCK)
+        driver.use_device(0)
+
+    assert fake.measure(task, 0)[1].peak_bytes == backend.read().held_bytes == 0
+
+
+def test_what_a_task_leaves_is_resident_until_any_thread_frees_it(cuda):
+    backend = cuda.open()
+    address, _ = cuda.measure(lambda: take(BLOCK))
+    assert backend.resident_bytes() == BLOCK
+    assert cuda.measure(lambda: (driver.use_device(), driver.free(address)))[1].peak_bytes == 0
+    assert backend.resident_bytes() == 0
+
+
+def test_cupy_and_the_driver_share_one_limit(cuda):
+    cuda.open()
+
+    def task(first, second):
+        kept = first(2 * BLOCK)
+        with pytest.raises((MemoryError, driver.DriverError)):
+            second(2 * BLOCK)
+        return kept, second(BLOCK)
+
+    for order in ((cuda.empty, take), (take, cuda.empty)):
+        assert cuda.measure(lambda order=order: task(*order), 3 * BLOCK)[1].peak_bytes == 3 * BLOCK
+
+
+def test_cupys_pool_is_emptied_before_the_driver_asks_for_more(cuda):
+    backend = cuda.open()
+
+    def task():
+        cuda.empty(2 * BLOCK)
+        use(2 * BLOCK)
+        return backend.read().held_bytes
+
+    held_bytes, measured = cuda.measure(task, 2 * BLOCK)
+    assert (held_bytes, measured.peak_bytes) == (0, 2 * BLOCK)
+
+
+def test_a_card_that_is_full_of_cupys_cache_is_emptied_for_a_librarys_handle(fake):
+    fake.open()
+    fake.measure(lambda: fake.empty(970 * MB).nbytes)
+    _, measured = fake.measure(lambda: (fake.empty(MB), take(BLOCK)), 2 * BLOCK)
+    # As with a cuBLAS handle, this does not make its kind need a process to itself.
+    assert (measured.peak_bytes, measured.is_per_process) == (about(BLOCK + MB), False)
+
+
+@pytest.mark.parametrize("library", ["driver", "cupy"])
+def test_a_tasks_own_threads_wait_at_its_limit_and_its_neighbour_is_not_charged(cuda, library):
+    cuda.open()
+    gate, allocate = Gate(), use if library == "driver" else lambda size_bytes: cuda.empty(size_bytes).nbytes
+    may_go = threading.Event()
+    meter, future = cuda.start(
+        lambda: may_go.wait(TIMEOUT_S) and in_thread(lambda: allocate(BLOCK)), 0, gate, has_slot=True
+    )
+    neighbour, end = cuda.hold(lambda: cuda.empty(MB).nbytes, 2 * MB)
+    may_go.set()
+    assert gate.answer(meter, BLOCK) == BLOCK
+    future.result(TIMEOUT_S)
+    end()
+    own, beside = meter.close(), neighbour.close()
+    assert (own.peak_bytes, own.is_per_process, own.peak_is_lower_bound) == (BLOCK, True, False)
+    assert (beside.peak_bytes, beside.is_per_process, beside.peak_is_lower_bound) == (about(MB), False, False)
+
+
+def test_what_the_worker_receives_during_a_task_is_not_the_tasks(cuda):
+    backend = cuda.open()
+    meter, end = cuda.hold(lambda: use(BLOCK), BLOCK, has_slot=True)
+    kept = in_thread(lambda: (backend.exempt_thread(), take(2 * BLOCK), cuda.empty(BLOCK)))
+    assert (meter.live_bytes, backend.resident_bytes()) == (0, 3 * BLOCK)
+    end()
+    assert meter.close().peak_bytes == BLOCK and kept
+
+
+def test_the_slot_goes_to_a_child_and_back_to_its_waiting_parent(cuda):
+    cuda.open()
+
+    def parent():
+        in_thread(lambda: use(BLOCK))
+        child = in_thread(lambda: cuda.measure(lambda: in_thread(lambda: use(4 * BLOCK)), 4 * BLOCK, has_slot=True)[1])
+        in_thread(lambda: use(2 * BLOCK))
+        return child
+
+    child, measured = cuda.measure(parent, 2 * BLOCK, has_slot=True)
+    assert (child.peak_bytes, child.peak_is_lower_bound, measured.peak_bytes) == (4 * BLOCK, False, 2 * BLOCK)
+
+
+def test_a_task_that_may_have_drawn_on_anothers_cache_is_not_exact_and_never_zero(cuda):
+    cuda.open()
+    idle, end_idle = cuda.hold(has_slot=True)
+    busy, end_busy = cuda.hold(lambda: use(BLOCK), has_slot=True)
+    cuda.measure(lambda: use(BLOCK), has_slot=True)
+    end_idle(), end_busy()
+    assert idle.close().peak_bytes is None and busy.close().peak_is_lower_bound
+
+
+def test_an_allocation_that_holds_the_gil_does_not_freeze_the_process(cuda):
+    cuda.open()
+    gate, allocate = Gate(), ctypes.PyDLL("libcuda.so.1").cuMemAlloc_v2
+
+    def task():
+        driver.use_device()
+        return allocate(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(BLOCK))
+
+    meter, future = cuda.start(task, 0, gate)
+    gate.answer(meter, BLOCK)
+    assert future.result(TIMEOUT_S) == 0
+
+
+def test_a_blocked_allocation_fails_when_the_workers_loop_stops(fake):
+    backend, gate = fake.open(), Gate()
+    backend.beat()
+    meter, future = fake.start(lambda: take(BLOCK), 0, gate)
+    assert backend.is_out_of_memory(future.exception(TIMEOUT_S))
+    gate.answer(meter)
+
+
+def test_a_tasks_scope_shows_while_it_runs(cuda):
+    cuda.open()
+    for call, scope in ((lambda: cuda.empty(MB), MemoryScope.THREAD), (lambda: use(BLOCK), MemoryScope.PROCESS)):
+        meter, end = cuda.hold(call, has_slot=True)
+        assert meter.scope is scope
+        end()
+
+
+def test_cupys_cache_shows_at_once_and_is_not_resident(cuda):
+    backend = cuda.open()
+    cuda.measure(lambda: cuda.empty(4 * BLOCK).nbytes)
+    assert (backend.resident_bytes(), backend.cached_bytes(is_shared=True)) == (0, about(4 * BLOCK))
+    backend.release_caches(Effort.POOLS)
+    assert backend.cached_bytes(is_shared=True) == 0
+
+
+def test_gpuflow_makes_no_context_and_keeps_room_for_one(fake):
+    backend = fake.open()
+    fake.measure(lambda: None, 0, has_slot=True)
+    backend.release_caches()
+    before = backend.read()
+    assert not driver.has_context()
+    fake.measure(lambda: fake.empty(MB))
+    after = backend.read()
+    assert before.free_bytes + before.held_bytes == after.free_bytes + after.held_bytes == 1000 * MB - CONTEXT_BYTES
+
+
+def program(*statements):
+    code = "import os; from tests.fake_gpu import driver as d; d.use_device(); " + "; ".join(statements)
+    return [sys.executable, "-c", code]
+
+
+def start_program(backend, argv, limit_bytes, gate):
+    """Returns its meter and its future."""
+    import os
+
+    meter, pool = backend.program_meter(limit_bytes, gate, [backend.device.device_id]), ThreadPoolExecutor(1)
+    future = pool.submit(meter.run, lambda: subprocess.run(argv, env=meter.environment(os.environ), timeout=TIMEOUT_S))
+    pool.shutdown(wait=False)
+    return meter, future
+
+
+def test_a_programs_whole_tree_shares_its_limit(cuda):
+    backend, gate = cuda.open(), Gate()
+    context_bytes, child = backend.device.context_bytes, program(f"d.allocate({2 * BLOCK})")
+    parent = program(f"d.allocate({BLOCK})", f"import subprocess; subprocess.run({child!r}, check=True)")
+    meter, future = start_program(backend, parent, context_bytes + BLOCK, gate)
+    assert gate.answer(meter, 2 * context_bytes + 3 * BLOCK) == 2 * context_bytes + 3 * BLOCK
+    assert future.result(TIMEOUT_S).returncode == 0
+    measured = meter.close()
+    assert (measured.peak_bytes, measured.peak_method) == (3 * BLOCK, "driver_meter")
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)", "os.kill(os.getpid(), 9)", "os.execvp('true', ['true'])"])
+@pytest.mark.parametrize("limit_bytes", [None, BLOCK])
+def test_what_a_dead_process_never_freed_is_written_off(cuda, ending, limit_bytes):
+    import shlex
+
+    backend, step = cuda.open(), shlex.join(program(f"d.allocate({BLOCK})", ending))
+    limit_bytes = limit_bytes and limit_bytes + backend.device.context_bytes
+    meter, future = start_program(backend, ["sh", "-c", f"{step}; {step}"], limit_bytes, lambda _: False)
+    future.result(TIMEOUT_S)
+    measured = meter.close()
+    assert (measured.peak_bytes, measured.peak_is_lower_bound) == (BLOCK, False)
+
+
+def test_a_process_that_a_task_starts_is_charged_to_it_and_then_to_the_next(cuda):
+    backend = cuda.open()
+    serve = program("import sys", "[print(d.allocate(int(size)), flush=True) for size in sys.stdin]")
+    with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as pool:
+
+        def task(size_bytes):
+            print(size_bytes, file=pool.stdin, flush=True)
+            assert pool.stdout.readline()
+
+        peaks = [cuda.measure(lambda size=size: task(size), has_slot=True)[1].peak_bytes for size in (2 * BLOCK, BLOCK)]
+    assert peaks == [2 * BLOCK, BLOCK] and backend.resident_bytes() == 0
