@@ -24,7 +24,7 @@ def _sharing(tmp_path_factory):
 @pytest.fixture
 def sharing(_sharing):
     """Two workers on one GPU."""
-    machine, client = _sharing
+    machine, _ = _sharing
     machine.reset()
     return _sharing
 
