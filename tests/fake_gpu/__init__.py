@@ -16,6 +16,7 @@ What is faked
 
 What is not
 - Compiled kernels load and launch, but compute nothing. cuBLAS, cuDNN, cuRAND, CUPTI and the like do not start.
+  So PyTorch multiplies no matrices, and JAX compiles nothing: its arrays come from `device_put`.
 - Sizes are exact, where a card rounds up to 2 MiB and a pool to more. Managed memory is charged like plain memory. A
   pool never gives way to an allocation outside it.
 - Graphs, arrays, IPC, peer access and `cuGetExportTable` answer "not supported". FAKE_GPU_LOG=1 prints such calls.

@@ -5,13 +5,15 @@
 #include "machine.h"
 
 enum { SUCCESS, INVALID_ARGUMENT = 2, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, INSUFFICIENT_SIZE, NO_DRIVER = 9 };
-enum { HOST_PID_OFFSET = 5000000, MAX_INSTANCES = 7, EXCLUSIVE_PROCESS = 3, FP64_METRIC = 11, UTILISATION_PERCENT = 40 };
+enum { NO_FABRIC, EXCLUSIVE_PROCESS = 3, FP64_METRIC = 11 };
+enum { HOST_PID_OFFSET = 5000000, MAX_INSTANCES = 7, UTILISATION_PERCENT = 40 };
 
 struct memory { uint64_t total, free, used; };
 struct memory_v2 { unsigned version; uint64_t total, reserved, free, used; };
 struct pci { char short_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; };
 struct process_v1 { unsigned pid; uint64_t bytes; };
 struct process { struct process_v1 v1; unsigned gpu_instance, compute_instance; };
+struct fabric { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; };
 struct gpm_support { unsigned version, is_supported; };
 struct metric { unsigned id, status; double value; char *names[3]; };
 struct metrics { unsigned version, count; void *samples[2]; struct metric each[]; };
@@ -117,7 +119,7 @@ EXPORT int nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct pci *pci) {
 /* PyTorch and JAX insist that these exist. */
 EXPORT int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
 EXPORT int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
-EXPORT int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
+ANSWER(nvmlDeviceGetGpuFabricInfoV, (struct gpu *gpu, struct fabric *fabric), fabric->state = NO_FABRIC)
 
 /* ---- Memory ---- */
 

@@ -49,22 +49,25 @@ struct block *any_block_of(CUcontext context) {
     return NULL;
 }
 
-#define PUT(type, answer) *(type *)value = (type)(answer); return CUDA_SUCCESS
+#define PUT(type, answer)            \
+    *(type *)value = (type)(answer); \
+    return CUDA_SUCCESS
 
 /* An unknown address has a block of zeros. */
 static CUresult describe(const struct block *block, CUdeviceptr address, CUpointer_attribute which, void *value) {
     bool is_known = block->bytes, is_host = block->kind == PINNED || block->kind == REGISTERED;
     switch (which) {
-    case CU_POINTER_ATTRIBUTE_CONTEXT: PUT(CUcontext, block->context);
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: PUT(unsigned, is_host ? CU_MEMORYTYPE_HOST : is_known * CU_MEMORYTYPE_DEVICE);
-    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: PUT(CUdeviceptr, is_known ? address : 0);
-    case CU_POINTER_ATTRIBUTE_HOST_POINTER: PUT(CUdeviceptr, is_host || block->kind == MANAGED ? address : 0);
-    case CU_POINTER_ATTRIBUTE_IS_MANAGED: PUT(unsigned, block->kind == MANAGED);
-    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: PUT(int, is_known ? block->device->ordinal : CU_DEVICE_INVALID);
-    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: PUT(CUdeviceptr, block->address);
-    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: PUT(size_t, block->bytes);
-    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: PUT(CUmemoryPool, block->pool);
-    default: return CUDA_ERROR_NOT_SUPPORTED;
+        case CU_POINTER_ATTRIBUTE_CONTEXT: PUT(CUcontext, block->context);
+        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+            PUT(unsigned, is_host ? CU_MEMORYTYPE_HOST : is_known * CU_MEMORYTYPE_DEVICE);
+        case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: PUT(CUdeviceptr, is_known ? address : 0);
+        case CU_POINTER_ATTRIBUTE_HOST_POINTER: PUT(CUdeviceptr, is_host || block->kind == MANAGED ? address : 0);
+        case CU_POINTER_ATTRIBUTE_IS_MANAGED: PUT(unsigned, block->kind == MANAGED);
+        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: PUT(int, is_known ? block->device->ordinal : CU_DEVICE_INVALID);
+        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: PUT(CUdeviceptr, block->address);
+        case CU_POINTER_ATTRIBUTE_RANGE_SIZE: PUT(size_t, block->bytes);
+        case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: PUT(CUmemoryPool, block->pool);
+        default: return CUDA_ERROR_NOT_SUPPORTED;
     }
 }
 

@@ -9,9 +9,9 @@
 
 #include "../machine.h"
 
-#define TRY(call)                  \
-    do {                           \
-        CUresult status_ = (call); \
+#define TRY(call)                    \
+    do {                             \
+        CUresult status_ = (call);   \
         if (status_) return status_; \
     } while (0)
 #define REQUIRE(condition) TRY((condition) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE)
@@ -35,11 +35,23 @@ CUresult check_health(void);
 
 #define LOCK __attribute__((cleanup(unlock_driver))) int locked_ = pthread_mutex_lock(&driver_mutex)
 /* Every entry point begins with one of these. */
-#define ENTER LOCK; TRY(check_started())
-#define ENTER_HEALTHY ENTER; TRY(check_health())
-#define ENTER_DEVICE(ordinal) ENTER; struct device *device; TRY(find_device(ordinal, &device))
-#define ENTER_CONTEXT ENTER_HEALTHY; CUcontext context; TRY(current_context(&context))
-#define ENTER_STREAM(stream) ENTER_HEALTHY; TRY(resolve_stream(&stream, DEFAULT_STREAM))
+#define ENTER \
+    LOCK;     \
+    TRY(check_started())
+#define ENTER_HEALTHY \
+    ENTER;            \
+    TRY(check_health())
+#define ENTER_DEVICE(ordinal) \
+    ENTER;                    \
+    struct device *device;    \
+    TRY(find_device(ordinal, &device))
+#define ENTER_CONTEXT  \
+    ENTER_HEALTHY;     \
+    CUcontext context; \
+    TRY(current_context(&context))
+#define ENTER_STREAM(stream) \
+    ENTER_HEALTHY;           \
+    TRY(resolve_stream(&stream, DEFAULT_STREAM))
 
 /* The files in `ordered/` are compiled twice. The second time, cuda.h gives their functions the per-thread names. */
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM

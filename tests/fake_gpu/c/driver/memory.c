@@ -40,7 +40,9 @@ static CUresult free_at(CUdeviceptr address, unsigned kinds) {
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) { return allocate(PLAIN, bytes, address); }
-CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) { return allocate(MANAGED, bytes, address); }
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
+    return allocate(MANAGED, bytes, address);
+}
 CUresult cuMemFree_v2(CUdeviceptr address) { return free_at(address, 1 << PLAIN | 1 << MANAGED | 1 << POOLED); }
 
 CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height, unsigned element_bytes) {
@@ -49,12 +51,16 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, s
 }
 
 /* Device addresses that cost nothing, for a stand-in's pool that has paid for them already. */
-EXPORT CUresult fakeAllocateUncharged(CUdeviceptr *address, size_t bytes) { return allocate(UNCHARGED, bytes, address); }
+EXPORT CUresult fakeAllocateUncharged(CUdeviceptr *address, size_t bytes) {
+    return allocate(UNCHARGED, bytes, address);
+}
 EXPORT CUresult fakeFreeUncharged(CUdeviceptr address) { return free_at(address, 1 << UNCHARGED); }
 
 /* ---- Pinned RAM ---- */
 
-CUresult cuMemHostAlloc(void **pages, size_t bytes, unsigned flags) { return allocate(PINNED, bytes, (CUdeviceptr *)pages); }
+CUresult cuMemHostAlloc(void **pages, size_t bytes, unsigned flags) {
+    return allocate(PINNED, bytes, (CUdeviceptr *)pages);
+}
 CUresult cuMemAllocHost_v2(void **pages, size_t bytes) { return cuMemHostAlloc(pages, bytes, 0); }
 CUresult cuMemFreeHost(void *pages) { return free_at((CUdeviceptr)pages, 1 << PINNED); }
 CUresult cuMemHostUnregister(void *pages) { return free_at((CUdeviceptr)pages, 1 << REGISTERED); }

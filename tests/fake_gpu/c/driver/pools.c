@@ -43,7 +43,8 @@ static bool may_reuse(const struct freed *freed, CUstream stream) {
 /* In use, or freed in another stream that has not come that far. */
 static size_t taken_bytes(CUmemoryPool pool, CUstream stream) {
     size_t bytes = pool->used_bytes;
-    for (struct freed *each = pool->freed; each; each = each->next) bytes += may_reuse(each, stream) ? 0 : each->block.bytes;
+    for (struct freed *each = pool->freed; each; each = each->next)
+        bytes += may_reuse(each, stream) ? 0 : each->block.bytes;
     return bytes;
 }
 
@@ -179,7 +180,9 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool) {
     return CUDA_SUCCESS;
 }
 
-#define ENTER_POOL ENTER_HEALTHY; REQUIRE(pool && !pool->is_destroyed)
+#define ENTER_POOL \
+    ENTER_HEALTHY; \
+    REQUIRE(pool && !pool->is_destroyed)
 
 CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep_bytes) {
     ENTER_POOL;
@@ -191,12 +194,12 @@ CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute which, voi
     ENTER_POOL;
     cuuint64_t *bytes = value;
     switch (which) {
-    case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: *bytes = pool->threshold_bytes; break;
-    case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: *bytes = pool->reserved_bytes; break;
-    case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: *bytes = pool->reserved_high_bytes; break;
-    case CU_MEMPOOL_ATTR_USED_MEM_CURRENT: *bytes = pool->used_bytes; break;
-    case CU_MEMPOOL_ATTR_USED_MEM_HIGH: *bytes = pool->used_high_bytes; break;
-    default: *(int *)value = 1; /* every kind of reuse is allowed */
+        case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: *bytes = pool->threshold_bytes; break;
+        case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: *bytes = pool->reserved_bytes; break;
+        case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: *bytes = pool->reserved_high_bytes; break;
+        case CU_MEMPOOL_ATTR_USED_MEM_CURRENT: *bytes = pool->used_bytes; break;
+        case CU_MEMPOOL_ATTR_USED_MEM_HIGH: *bytes = pool->used_high_bytes; break;
+        default: *(int *)value = 1; /* every kind of reuse is allowed */
     }
     return CUDA_SUCCESS;
 }

@@ -65,7 +65,9 @@ uint64_t enqueue(struct work work) {
 
 typedef bool Filter(const struct work *work, const void *wanted);
 
-static bool has_ticket(const struct work *work, const void *ticket) { return work->ticket == *(const uint64_t *)ticket; }
+static bool has_ticket(const struct work *work, const void *ticket) {
+    return work->ticket == *(const uint64_t *)ticket;
+}
 static bool is_in_context(const struct work *work, const void *context) { return work->stream->context == context; }
 static bool holds_up_stream(const struct work *work, const void *stream) {
     return work->stream == stream || is_barrier_for((CUstream)stream, work->stream);

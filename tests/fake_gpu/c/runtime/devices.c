@@ -51,8 +51,12 @@ cudaError_t cudaDeviceReset(void) {
 }
 
 cudaError_t cudaDeviceSynchronize(void) { return IN_CONTEXT(cuCtxSynchronize); }
-cudaError_t cudaDeviceGetPCIBusId(char *id, int room, int ordinal) { return DRIVER(cuDeviceGetPCIBusId, id, room, ordinal); }
-cudaError_t cudaDeviceCanAccessPeer(int *can, int ordinal, int peer) { return DRIVER(cuDeviceCanAccessPeer, can, ordinal, peer); }
+cudaError_t cudaDeviceGetPCIBusId(char *id, int room, int ordinal) {
+    return DRIVER(cuDeviceGetPCIBusId, id, room, ordinal);
+}
+cudaError_t cudaDeviceCanAccessPeer(int *can, int ordinal, int peer) {
+    return DRIVER(cuDeviceCanAccessPeer, can, ordinal, peer);
+}
 
 cudaError_t cudaGetDeviceCount(int *count) {
     *count = 0;

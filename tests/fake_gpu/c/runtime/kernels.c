@@ -37,11 +37,14 @@ EXPORT cudaError_t __cudaGetKernel(const void **kernel, const void *function) {
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *function) {
     int version = 10 * CAPABILITY_MAJOR + CAPABILITY_MINOR;
-    *attributes = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .ptxVersion = version, .binaryVersion = version};
+    *attributes =
+        (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .ptxVersion = version, .binaryVersion = version};
     return bind_context();
 }
 
-cudaError_t cudaFuncSetAttribute(const void *function, enum cudaFuncAttribute which, int value) { return bind_context(); }
+cudaError_t cudaFuncSetAttribute(const void *function, enum cudaFuncAttribute which, int value) {
+    return bind_context();
+}
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *function, int threads,
                                                                    size_t shared_bytes, unsigned flags) {

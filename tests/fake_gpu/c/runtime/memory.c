@@ -45,14 +45,28 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *answer, const
     return cudaSuccess;
 }
 
+/* There are no graphs, but PyTorch's statistics ask for their memory. */
+cudaError_t cudaDeviceGetGraphMemAttribute(int ordinal, enum cudaGraphMemAttributeType which, void *bytes) {
+    *(uint64_t *)bytes = 0;
+    return bind_context();
+}
+
+cudaError_t cudaDeviceSetGraphMemAttribute(int ordinal, enum cudaGraphMemAttributeType which, void *bytes) {
+    return bind_context();
+}
+
 /* ---- Pools, whose structures and attributes are the same in both APIs ---- */
 
 cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int ordinal) {
     return IN_CONTEXT(cuDeviceGetDefaultMemPool, pool, ordinal);
 }
 
-cudaError_t cudaDeviceGetMemPool(cudaMemPool_t *pool, int ordinal) { return IN_CONTEXT(cuDeviceGetMemPool, pool, ordinal); }
-cudaError_t cudaDeviceSetMemPool(int ordinal, cudaMemPool_t pool) { return IN_CONTEXT(cuDeviceSetMemPool, ordinal, pool); }
+cudaError_t cudaDeviceGetMemPool(cudaMemPool_t *pool, int ordinal) {
+    return IN_CONTEXT(cuDeviceGetMemPool, pool, ordinal);
+}
+cudaError_t cudaDeviceSetMemPool(int ordinal, cudaMemPool_t pool) {
+    return IN_CONTEXT(cuDeviceSetMemPool, ordinal, pool);
+}
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) { return IN_CONTEXT(cuMemPoolDestroy, pool); }
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t bytes) { return IN_CONTEXT(cuMemPoolTrimTo, pool, bytes); }
 

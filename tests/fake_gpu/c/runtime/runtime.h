@@ -32,10 +32,10 @@ cudaError_t bind_context(void);
         if (status_) return status_;  \
     } while (0)
 
-#define CALL(text, name, ...)                                            \
-    ({                                                                   \
-        static __typeof__(name) *function_;                              \
-        if (!function_) function_ = look_up(text, ASKED_VERSION, STREAM_FLAG); \
+#define CALL(text, name, ...)                                                         \
+    ({                                                                                \
+        static __typeof__(name) *function_;                                           \
+        if (!function_) function_ = look_up(text, ASKED_VERSION, STREAM_FLAG);        \
         noted(function_ ? (int)function_(__VA_ARGS__) : cudaErrorInsufficientDriver); \
     })
 /* A call that needs no context. */

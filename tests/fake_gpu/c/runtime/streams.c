@@ -2,7 +2,9 @@
 #include "runtime.h"
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return IN_CONTEXT(cuStreamCreate, stream, 0); }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) { return IN_CONTEXT(cuStreamCreate, stream, flags); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+    return IN_CONTEXT(cuStreamCreate, stream, flags);
+}
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return DRIVER(cuStreamDestroy, stream); }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
@@ -18,7 +20,9 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t *event) { return IN_CONTEXT(cuEventCreate, event, 0); }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return IN_CONTEXT(cuEventCreate, event, flags); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+    return IN_CONTEXT(cuEventCreate, event, flags);
+}
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return DRIVER(cuEventDestroy, event); }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return DRIVER(cuEventQuery, event); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return DRIVER(cuEventSynchronize, event); }

@@ -23,12 +23,12 @@ static CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream st
     return check_health();
 }
 
-#define COPY(name, asynchronous_name, To, From)                                 \
-    CUresult name(To to, From from, size_t bytes) {                             \
-        return copy((CUdeviceptr)to, (CUdeviceptr)from, bytes, NULL, true);     \
-    }                                                                           \
+#define COPY(name, asynchronous_name, To, From)                                   \
+    CUresult name(To to, From from, size_t bytes) {                               \
+        return copy((CUdeviceptr)to, (CUdeviceptr)from, bytes, NULL, true);       \
+    }                                                                             \
     CUresult asynchronous_name(To to, From from, size_t bytes, CUstream stream) { \
-        return copy((CUdeviceptr)to, (CUdeviceptr)from, bytes, stream, false);  \
+        return copy((CUdeviceptr)to, (CUdeviceptr)from, bytes, stream, false);    \
     }
 
 COPY(cuMemcpy, cuMemcpyAsync, CUdeviceptr, CUdeviceptr)
@@ -50,12 +50,14 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *rows, CUstream stream) { return co
 
 static void run_fill(const struct work *work) {
     if (work->width == 1) memset(work->to, work->value, work->count);
-    else for (size_t at = 0; at < work->count; at++) memcpy(work->to + at * work->width, &work->value, work->width);
+    else
+        for (size_t at = 0; at < work->count; at++) memcpy(work->to + at * work->width, &work->value, work->width);
 }
 
 /* Whole private pages are dropped instead, so that an array of zeros costs no RAM. */
 static void run_clear(const struct work *work) {
-    size_t page_bytes = getpagesize(), bytes = work->count * work->width, head_bytes = -(uintptr_t)work->to % page_bytes;
+    size_t page_bytes = getpagesize(), bytes = work->count * work->width,
+           head_bytes = -(uintptr_t)work->to % page_bytes;
     if (head_bytes > bytes) head_bytes = bytes;
     size_t body_bytes = (bytes - head_bytes) / page_bytes * page_bytes;
     memset(work->to, 0, head_bytes);
@@ -73,10 +75,10 @@ static CUresult fill(CUdeviceptr to, unsigned value, size_t width, size_t count,
     return CUDA_SUCCESS;
 }
 
-#define FILL(name, asynchronous_name, Value)                                                                    \
+#define FILL(name, asynchronous_name, Value)                                                                        \
     CUresult name(CUdeviceptr to, Value value, size_t count) { return fill(to, value, sizeof value, count, NULL); } \
-    CUresult asynchronous_name(CUdeviceptr to, Value value, size_t count, CUstream stream) {                    \
-        return fill(to, value, sizeof value, count, stream);                                                    \
+    CUresult asynchronous_name(CUdeviceptr to, Value value, size_t count, CUstream stream) {                        \
+        return fill(to, value, sizeof value, count, stream);                                                        \
     }
 
 FILL(cuMemsetD8, cuMemsetD8Async, unsigned char)

@@ -3,14 +3,19 @@
 
 #include "../driver.h"
 
-#define TELL(answer, value) ENTER_STREAM(stream); *answer = value; return CUDA_SUCCESS
+#define TELL(answer, value) \
+    ENTER_STREAM(stream);   \
+    *answer = value;        \
+    return CUDA_SUCCESS
 
 CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) { TELL(flags, stream->flags); }
 CUresult cuStreamGetPriority(CUstream stream, int *priority) { TELL(priority, stream->priority); }
 CUresult cuStreamGetId(CUstream stream, unsigned long long *id) { TELL(id, (uintptr_t)stream); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { TELL(context, stream->context); }
 CUresult cuStreamGetDevice(CUstream stream, CUdevice *ordinal) { TELL(ordinal, stream->context->device->ordinal); }
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { TELL(status, CU_STREAM_CAPTURE_STATUS_NONE); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    TELL(status, CU_STREAM_CAPTURE_STATUS_NONE);
+}
 
 CUresult cuStreamGetCtx_v2(CUstream stream, CUcontext *context, CUgreenCtx *green) {
     if (green) *green = NULL;

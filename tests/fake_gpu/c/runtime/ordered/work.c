@@ -23,10 +23,15 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaM
     return IN_CONTEXT(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
 }
 
-#define ROWS                                                                                            \
-    &(CUDA_MEMCPY2D){.dstMemoryType = CU_MEMORYTYPE_UNIFIED, .dstDevice = (CUdeviceptr)to, .dstPitch = to_pitch, \
-                     .srcMemoryType = CU_MEMORYTYPE_UNIFIED, .srcDevice = (CUdeviceptr)from, .srcPitch = from_pitch, \
-                     .WidthInBytes = width, .Height = height}
+#define ROWS                                                 \
+    &(CUDA_MEMCPY2D){.dstMemoryType = CU_MEMORYTYPE_UNIFIED, \
+                     .dstDevice = (CUdeviceptr)to,           \
+                     .dstPitch = to_pitch,                   \
+                     .srcMemoryType = CU_MEMORYTYPE_UNIFIED, \
+                     .srcDevice = (CUdeviceptr)from,         \
+                     .srcPitch = from_pitch,                 \
+                     .WidthInBytes = width,                  \
+                     .Height = height}
 
 cudaError_t cudaMemcpy2D(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
                          enum cudaMemcpyKind kind) {
@@ -38,7 +43,9 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
     return IN_CONTEXT(cuMemcpy2DAsync, ROWS, stream);
 }
 
-cudaError_t cudaMemset(void *to, int value, size_t bytes) { return IN_CONTEXT(cuMemsetD8, (CUdeviceptr)to, value, bytes); }
+cudaError_t cudaMemset(void *to, int value, size_t bytes) {
+    return IN_CONTEXT(cuMemsetD8, (CUdeviceptr)to, value, bytes);
+}
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
     return IN_CONTEXT(cuMemsetD8Async, (CUdeviceptr)to, value, bytes, stream);
@@ -48,8 +55,12 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stre
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return IN_CONTEXT(cuStreamSynchronize, stream); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return IN_CONTEXT(cuStreamQuery, stream); }
-cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned *flags) { return IN_CONTEXT(cuStreamGetFlags, stream, flags); }
-cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) { return IN_CONTEXT(cuStreamGetId, stream, id); }
+cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned *flags) {
+    return IN_CONTEXT(cuStreamGetFlags, stream, flags);
+}
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) {
+    return IN_CONTEXT(cuStreamGetId, stream, id);
+}
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return IN_CONTEXT(cuEventRecord, event, stream); }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
@@ -75,8 +86,8 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
-                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes,
-                                     const cudaGraphEdgeData **edges, size_t *count) {
+                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
+                                     size_t *count) {
     return cudaStreamIsCapturing(stream, status);
 }
 
@@ -97,7 +108,8 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launch, const void *function, void **arguments) {
-    return cudaLaunchKernel(function, launch->gridDim, launch->blockDim, arguments, launch->dynamicSmemBytes, launch->stream);
+    return cudaLaunchKernel(function, launch->gridDim, launch->blockDim, arguments, launch->dynamicSmemBytes,
+                            launch->stream);
 }
 
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
