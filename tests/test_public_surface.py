@@ -21,7 +21,8 @@ from tests.clusters import TIMEOUT_S, attached
 ROOT = Path(__file__).parents[1]
 
 NAMES = {
-    "gpuflow": "DoesNotFit Run array_module attach command distribute local_cluster models planning read sweep task",
+    "gpuflow": "DoesNotFit Run array_module attach command distribute enable_driver_meter local_cluster models "
+    "planning read sweep task",
     "gpuflow.models": "CostModel InterferenceModel LinkModel MemoryModel",
     "gpuflow.planning": "Plan search time_energy_front",
 }
@@ -30,6 +31,7 @@ NAMES = {
 ARGUMENTS = {
     "gpuflow.attach": "client store= * backend= capacity= mode= name=",
     "gpuflow.local_cluster": "n_workers= threads_per_worker= * backend= workers_per_device= mps=",
+    "gpuflow.enable_driver_meter": "",
     "gpuflow.array_module": "",
     "gpuflow.task": "* kind= peak_bytes= features= exclusive= restartable=",
     "gpuflow.command": "argv * inputs= outputs= params= devices=",
@@ -59,6 +61,7 @@ _SCRIPT = f"SCRIPT [ARGS] --store {_BACKEND} --capacity --mode=place|record --na
 COMMANDS = {
     "run": f"{_SCRIPT} --devices --quiet",
     "launch": f"{_SCRIPT} --interface --protocol=tls|ucx --margin",
+    "env": "",
     "doctor": "--store --json",
     "calibrate": f"--store {_BACKEND} --scheduler --device --fp32 --fp64 --memory-bandwidth --host-bandwidth "
     "--network-bandwidth --json",
@@ -91,6 +94,7 @@ CONFIG_KEYS = {
     "objective": ["time", "energy", "balanced"],
     "watts": [{"a": 90, "b": [45, 10]}],
     "kernels": [True, False],
+    "driver-meter": [True, False],
     "wait-for-capacity": [True, False],
     "probe-patience": [2, "2s"],
     "stall-timeout": [600, "10min"],

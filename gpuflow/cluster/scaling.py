@@ -84,7 +84,8 @@ class Scaler:
         if "cuda" not in self._fleet.backends or not (nannies := self._groups(now_s)):
             return
         if self._unrecalled:
-            for kind in self._unrecalled & {task.kind for task, _ in self._policy.tasks_without_slot()}:
+            queues = self._policy.tasks_without_slot(next(iter(nannies)).device)
+            for kind in self._unrecalled & {task.kind for task, _ in queues}:
                 self._unrecalled.remove(kind)
                 _in_background(self._recall(kind))
         for change in self._policy.decide(list(nannies), now_s):
@@ -138,7 +139,6 @@ class Scaler:
             starting_count=self._starting[nanny],
             most_count=1 if is_held_back or first.info.pool_limit_bytes else first.worker.threads,
             cores=membership.cores,
-            context_bytes=first.info.extra.get("context_bytes") or 0,
             spare_bytes=max(0, ours_or_free_bytes - self._settings.headroom_bytes - device.capacity_bytes),
         )
 

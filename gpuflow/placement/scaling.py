@@ -16,6 +16,7 @@ from gpuflow.placement.engine import Placement
 from gpuflow.placement.ledger import Device, Lease, Worker
 from gpuflow.placement.outlook import remaining_s
 from gpuflow.placement.work import Advisor, Task
+from gpuflow.records import MemoryScope
 
 #: An added worker that has had no task for this long is retired.
 IDLE_S = 60.0
@@ -44,7 +45,6 @@ class Group:
     most_count: int = 1
     #: Its share of the node's cores.
     cores: float = 1.0
-    context_bytes: int = 0
     #: What the GPU has free beyond a stated capacity. Contexts come out of that first.
     spare_bytes: int = 0
     is_short_of_ram: bool = False
@@ -100,7 +100,7 @@ class Scaling:
         if worker_id in self._last_used_s:
             self._last_used_s[worker_id] = now_s
 
-    def tasks_without_slot(self) -> list[tuple[Task, int]]:
+    def tasks_without_slot(self, device: Device) -> list[tuple[Task, int]]:
         """The first task and the length of each queue that a new worker could serve."""
         backlog = self._placement.backlog
         return [
@@ -109,6 +109,7 @@ class Scaling:
             if "opaque" in (task.wait_reason, backlog.queue_of(task).reason)
             and task.allowed is None
             and not (task.external or task.resources or task.exclusive or task.devices)
+            and self._is_per_process(task, device)
         ]
 
     def decide(self, groups: list[Group], now_s: float) -> list[Change]:
@@ -124,11 +125,18 @@ class Scaling:
             changes += retirements
             if not retirements and self._may_grow(group):
                 growable.append(group)
-        if growable and (queues := self.tasks_without_slot()):
+        if growable and (queues := self.tasks_without_slot(growable[0].device)):
             changes += self._additions(growable, queues, sum(group.starting_count for group in groups), now_s)
         return changes
 
     # Adding
+
+    def _is_per_process(self, task: Task, device: Device) -> bool:
+        """An unknown kind waits for a slot too, and may then turn out to use only CuPy."""
+        if estimate := self._advisor.estimate(task, device):
+            return estimate.is_per_process
+        leases = self._placement.ledger.leases.values()
+        return any(lease.scope is MemoryScope.PROCESS and lease.task.kind == task.kind for lease in leases)
 
     def _may_grow(self, group: Group) -> bool:
         if (key := self._abandoned.get(group.device.id)) is not None:
@@ -138,7 +146,7 @@ class Scaling:
             del self._abandoned[group.device.id]
         return (
             len(group.staying) + group.starting_count < group.most_count
-            and not (group.retiring or group.is_short_of_ram or self._is_stalled(group.device))
+            and not (group.retiring or group.is_short_of_ram or self._placement.is_stalled(group.device))
             and all(worker.accepting and worker.leases for worker in group.staying)
         )
 
@@ -180,7 +188,7 @@ class Scaling:
             return False
         device = group.device
         capacity_bytes = device.capacity_bytes - max(
-            0, (count - present_count) * group.context_bytes - group.spare_bytes
+            0, (count - present_count) * device.context_bytes - group.spare_bytes
         )
         sizes = [lease.size_bytes for lease in device.leases.values() if lease.task.kind in kinds]
         for task in waiting:
@@ -222,7 +230,7 @@ class Scaling:
     def _retirements(self, group: Group, now_s: float) -> Iterable[Retire]:
         device = group.device
         movable = [worker for worker in group.added if worker not in group.pinned]
-        is_stalled = self._is_stalled(device)
+        is_stalled = self._placement.is_stalled(device)
         # A context that is in the way lowers the capacity, and leaves the reach as it was.
         too_large = range(device.capacity_bytes + 1, group.first.reach_bytes + 1)
         blocked = {
@@ -242,7 +250,7 @@ class Scaling:
         spare = [worker for worker in movable if worker not in group.retiring and worker not in in_need]
         spare.sort(key=lambda worker: (len(worker.leases), worker.resident_bytes))
         short_bytes = max(needs, default=0) - device.capacity_bytes
-        count = max(0, math.ceil(short_bytes / max(group.context_bytes, 1)) - len(group.retiring))
+        count = max(0, math.ceil(short_bytes / max(device.context_bytes, 1)) - len(group.retiring))
         is_pressed = group.is_short_of_ram or (is_stalled and bool(too_large))
         return [
             Retire(worker)
@@ -258,6 +266,3 @@ class Scaling:
                 need_bytes = self._need_bytes(task, group.device)
                 if task.allowed is not None or all(need_bytes > each.capacity_bytes for each in devices):
                     yield need_bytes
-
-    def _is_stalled(self, device: Device) -> bool:
-        return device.id in self._placement._relief._still_stalled

@@ -67,8 +67,11 @@ def grow_then_need_the_card(client):
     done = train_on(client, 3)
     found = {"workers": described(client), "plan": len(client.cluster.plan)}
     wait_until(lambda: 0.9 * limit_bytes < sum(memory_limits(client)) < 1.1 * limit_bytes)
-    size_bytes = device["capacity_bytes"] - 30 * MB
-    found["large"] = client.submit(work.train, size_bytes).result(TIMEOUT_S)[2] == size_bytes
+    size_bytes = device["capacity_bytes"] - 10 * MB
+    # There its own worker's context is in the way as well.
+    added = next(address for address, worker in workers_of(client).items() if worker["name"] != 0)
+    large = client.submit(work.train, size_bytes, workers=[added], allow_other_workers=True)
+    found["large"] = large.result(TIMEOUT_S)[2:] == (size_bytes, found["workers"][0]["pid"])
     wait_until(lambda: len(workers_of(client)) == 1)
     wait_until(lambda: memory_limits(client) == [limit_bytes])
     return {**found, "kept": len(client.gather(done)) == len(done), "done": len(done)}

@@ -6,6 +6,7 @@ import pytest
 
 from gpuflow.placement import Device, Estimate, Lease, Placement, Task, Worker
 from gpuflow.placement.scaling import IDLE_S, Add, Group, Retire, Scaling
+from gpuflow.records import MemoryScope
 
 MB = 10**6
 CARD_BYTES = 1000 * MB
@@ -18,8 +19,9 @@ class Node:
         self.scaling = Scaling(self.placement, self)
         self.scaling.note_cpu_share("train", 0.05)
         self._estimates, self._keys = {}, itertools.count()
-        facts = {"most_count": 8, "cores": 8, "context_bytes": CONTEXT_BYTES, **facts}
-        self.groups = [Group(self._join(Device(f"gpu{gpu}", CARD_BYTES, "cuda")), **facts) for gpu in range(gpus)]
+        facts = {"most_count": 8, "cores": 8, **facts}
+        devices = [Device(f"gpu{gpu}", CARD_BYTES, "cuda", context_bytes=CONTEXT_BYTES) for gpu in range(gpus)]
+        self.groups = [Group(self._join(device), **facts) for device in devices]
         self.group = self.groups[0]
 
     def estimate(self, task, device):
@@ -54,7 +56,7 @@ class Node:
         return sum(isinstance(change, Add) for change in self.decide(now_s))
 
     def stall(self):
-        self.scaling._is_stalled = lambda device: True
+        self.placement.is_stalled = lambda device: True
 
     def _join(self, device):
         worker = Worker(f"w{len(self.placement.ledger.workers)}", device, 8)
@@ -63,7 +65,7 @@ class Node:
 
     def _task(self, size_mb, seconds, **terms):
         task = Task(next(self._keys), "train", **terms)
-        self._estimates[task.key] = Estimate(size_mb * MB, size_mb * MB, seconds)
+        self._estimates[task.key] = Estimate(size_mb * MB, size_mb * MB, seconds, is_per_process=True)
         return task
 
 
@@ -129,9 +131,13 @@ def test_none_is_added_for_work_that_will_be_over_before_it_has_started(tasks, s
     assert node.added_count() == count
 
 
-def test_a_kind_of_unknown_run_time_gets_workers_once_it_has_run_for_a_while():
-    node = busy_node(seconds=None)
-    node.queue([100] * 2, None)
+def test_an_unknown_kind_gets_workers_once_it_has_run_for_a_while_and_has_shown_that_it_needs_them():
+    node = Node()
+    probe = node.run(100)
+    node.queue([100] * 2)
+    node.estimate, probe.estimate = lambda task, device: None, None
+    assert node.added_count(30.0) == 0
+    node.placement.set_scope(probe, MemoryScope.PROCESS)
     assert [node.added_count(now_s) for now_s in (0.0, 0.5, 30.0)] == [0, 0, 2]
 
 
@@ -221,7 +227,7 @@ def test_a_task_that_fits_only_on_the_first_worker_is_moved_there_and_left_alone
     node.stall()
     assert node.decide() == [Retire(worker, abandons_task=True)]
 
-    del node.scaling._is_stalled
+    del node.placement.is_stalled
     node.placement.remove_worker(node.group.added.pop())
     node.placement.set_capacity(node.group.device, CARD_BYTES)
     node.run(100)
