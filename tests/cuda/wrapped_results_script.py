@@ -10,7 +10,7 @@ import numpy as np
 from distributed import Client, LocalCluster, wait
 
 import gpuflow
-from tests.clusters import MB, TIMEOUT_S, results
+from tests.clusters import MB, TIMEOUT_S, results, wait_until
 from tests.cuda.wrappers import WRAPPERS, Hiding
 
 COUNT, SIZE_BYTES, CAPACITY_BYTES = 8, 20 * MB, 100 * MB
@@ -46,6 +46,15 @@ def on_device(client):
     return client.run(keys)
 
 
+def count_unspills(dask_worker):
+    """Since the first call."""
+    if not hasattr(dask_worker, "unspilled"):
+        keys = dask_worker.unspilled = []
+        buffer = getattr(dask_worker.data, "device_buffer", dask_worker.data)
+        buffer.slow_to_fast_callbacks.append(lambda key, value: keys.append(key))
+    return len(dask_worker.unspilled)
+
+
 def overfill(client, name):
     futures = [client.submit(make, name, seed, workers=[0]) for seed in range(COUNT)]
     wait(futures, TIMEOUT_S)
@@ -63,11 +72,12 @@ def spill_each(client, attached, names):
         for name in names or WRAPPERS:
             futures = overfill(client, name)
             use(client, futures, name)
-            before = on_device(client)
+            before = client.run(count_unspills)
             for seed, value in enumerate(client.gather(futures)):
                 check(value, name, seed)
-            assert on_device(client) == before, name
             client.cancel(futures)
+            wait_until(lambda: not any(client.run(lambda dask_worker: len(dask_worker.data)).values()))
+            assert client.run(count_unspills) == before, name
 
 
 def hide(client, attached, names):

@@ -52,6 +52,7 @@ class DataTap:
         elif hasattr(worker.data, "device_host_func"):
             self._hook_dump(worker.data.device_host_func)
             self._sort_by_content(worker.data)
+            override(undo, type(worker.data), "__contains__", _has_key)
             self.resident = _Unserialized(worker.data)
         get_data = worker.handlers["get_data"]
 
@@ -179,6 +180,11 @@ class _Unserialized(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def _has_key(data: Any, key: Hashable) -> bool:
+    """dask-cuda's buffer answers by reading the value, so merely releasing a spilled result would bring it back."""
+    return key in data.device_keys or key in data.host_buffer or key in data.others
 
 
 def _still_serialized(spill_file: memoryview) -> Serialized:

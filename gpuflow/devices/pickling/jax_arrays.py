@@ -9,7 +9,7 @@ import numpy as np
 from gpuflow.devices.pickling.blocks import Blocks, Reduction
 from gpuflow.devices.pickling.views import HostBytes
 
-_enable_x64: Any = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+_enable_x64: Any = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 def view_of(array: Any) -> None:
