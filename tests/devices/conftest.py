@@ -71,9 +71,27 @@ def gpu(request):
     return _lab(request)
 
 
+#: Time on a card is short, and nothing else runs there.
+_LIMIT_ON_A_CARD_S = 30
+
+
 def pytest_pyfunc_call(pyfuncitem):
     if helper := getattr(pyfuncitem, "helper", None):
         code = pyfuncitem.obj.__code__
-        helper.call(pyfuncitem.obj, {name: pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]})
+        arguments = {name: pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]}
+        if pyfuncitem.get_closest_marker("gpu"):
+            helper.call(pyfuncitem.obj, arguments, may_share=_may_share(pyfuncitem), limit_s=_LIMIT_ON_A_CARD_S)
+        else:
+            # To try on the fake GPU how the tests that also run on a card bear sharing.
+            is_tried = "GPUFLOW_TEST_SHARE_CONTEXTS" in os.environ and not arguments.keys().isdisjoint(["lab", "cuda"])
+            helper.call(pyfuncitem.obj, arguments, may_share=is_tried and _may_share(pyfuncitem))
         return True
     return None
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "own_process: needs CUDA unstarted, or changes its process for good")
+
+
+def _may_share(item):
+    return not item.get_closest_marker("own_process")
