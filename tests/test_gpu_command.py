@@ -160,3 +160,12 @@ def test_a_failure_is_shown_and_recorded_even_if_the_run_never_ends(tmp_path):
     assert "test_a.py:4: ValueError" in shown
     assert figures["failed"] == {"test_a.py::test_fails": "ValueError: the cause"}
     assert figures["interrupted"] == "test_a.py::test_is_killed"
+
+
+def test_the_meters_cost_is_timed_with_and_without_it(tmp_path):
+    argv = [sys.executable, "-m", "benchmarks.driver_meter_cost", "-o", tmp_path / "figures.json"]
+    subprocess.run(argv, cwd=ROOT, env=Machine.create(tmp_path / "machine").environment(), timeout=170, check=True)
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert all(
+        figures[call][side] > 0 for call in ("allocation_and_free_s", "launch_s") for side in ("with", "without")
+    )
