@@ -20,6 +20,7 @@ import cloudpickle
 import pytest
 
 from gpuflow.devices import open_backend
+from gpuflow.devices.driver.accounts import ACCOUNT_VARIABLE
 from tests.fake_gpu import runtime
 
 MB = 10**6
@@ -149,6 +150,8 @@ def _run_tests(request, answer):
         faulthandler.dump_traceback_later(limit_s, exit=True)
         backends = []
         outcome, text = _outcome(pickled, backends)
+        if ACCOUNT_VARIABLE in os.environ:  # set once for each process
+            environment[ACCOUNT_VARIABLE] = os.environ[ACCOUNT_VARIABLE]
         os.environ.clear()
         os.environ.update(environment)
         may_go_on = may_share and outcome != "failed" and _tidy_up(backends)
@@ -177,11 +180,10 @@ def _outcome(pickled, backends):
 
 def _tidy_up(backends):
     """Returns whether the next test would find nothing of the last: no thread, meter, memory or fault."""
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread():
-            thread.join(0.2)
-    if threading.active_count() > 1:
-        return False
+    # The driver meter's own thread is a daemon, and lasts as long as the process.
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        if not thread.daemon and (thread.join(0.2) or thread.is_alive()):
+            return False
     try:
         closed = [weakref.ref(backend) for backend in backends]
         while backends:

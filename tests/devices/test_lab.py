@@ -9,11 +9,12 @@ import pytest
 
 from tests.devices.lab import MB, TIMEOUT_S, Helper, Lab
 from tests.fake_gpu import Machine
+from tests.metered import metered
 
 
 @pytest.fixture(scope="module")
 def helper(tmp_path_factory):
-    with closing(Helper(Machine.create(tmp_path_factory.mktemp("machine")).environment())) as helper:
+    with closing(Helper(metered(Machine.create(tmp_path_factory.mktemp("machine"))))) as helper:
         yield helper
 
 
