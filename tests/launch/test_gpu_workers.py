@@ -11,7 +11,7 @@ import pytest
 
 from gpuflow.launch.mps import MpsDaemon
 from tests.clusters import TIMEOUT_S, gpuflow_command, rows
-from tests.fake_gpu import Machine, card, uuid_of
+from tests.fake_gpu import ROOT, Machine, card, uuid_of
 from tests.launch.fake_mps import FakeMps
 from tests.plugins import snakefiles
 
@@ -40,7 +40,8 @@ def run(machine, store, fake):
         if error:
             assert done.returncode and error in done.stderr.splitlines()[-1], done.stderr
             return None
-        assert done.returncode == 0 and (warning or "Traceback" not in done.stderr), done.stderr
+        # Dask's workers print tracebacks of their own now and then as they close.
+        assert done.returncode == 0 and (f'File "{ROOT}/gpuflow/' not in done.stderr or warning), done.stderr
         assert not warning or done.stderr.count(warning) == 1, done.stderr
         found = json.loads(done.stdout)
         assert found["left"] == []
@@ -50,7 +51,9 @@ def run(machine, store, fake):
 
 
 def test_workers_are_added_for_queued_tasks_and_retired_for_one_that_needs_the_card(run, store):
-    found = run("grow_then_need_the_card", security=True, protocol="tls", resources={"licence": 1})
+    found = run(
+        "grow_then_need_the_card", threads_per_worker=4, security=True, protocol="tls", resources={"licence": 1}
+    )
     first, *added = found["workers"]
     assert (first["added"], first["resources"], found["plan"]) == (None, {"licence": 1}, 1) and len(added) >= 2
     for worker in added:
@@ -62,7 +65,7 @@ def test_workers_are_added_for_queued_tasks_and_retired_for_one_that_needs_the_c
 
 
 def test_no_result_is_lost_when_the_first_worker_is_retired(run):
-    assert run("retire_the_first")["sum"] == sum(range(1, 41))
+    assert run("retire_the_first", threads_per_worker=3)["sum"] == sum(range(1, 41))
 
 
 def test_a_worker_that_is_still_starting_ends_with_the_cluster(run):

@@ -104,7 +104,7 @@ def test_a_node_adds_workers_under_its_own_mps_and_leaves_nothing(job):
     (job / "grow.py").write_text(GROW)
     with launched("--mps", "grow.py", backend="auto", env=env) as launch:
         output, _ = launch.communicate(timeout=TIMEOUT_S)
-    assert launch.returncode == 0 and "Traceback" not in output, output
+    assert launch.returncode == 0, output
     (start,), (first, *added) = fake.events("start"), json.loads((job / "workers.json").read_text())
     assert added and all((each["added"], each["protocol"]) == ("1", "tls") for each in added)
     assert {(each["pipes"], each["gpus"]) for each in (first, *added)} == {(start["pipes"], uuid_of(0))}

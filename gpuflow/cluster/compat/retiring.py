@@ -36,8 +36,8 @@ async def retire(scheduler: Scheduler, address: str, may_abandon_tasks: Callable
     if not is_here():
         return True
     if has_moved:
-        if ws.processing:  # or Dask would count the worker's end against them
-            await scheduler.remove_worker(address, expected=True, close=False, stimulus_id=stimulus_id)
+        for ts in list(ws.processing):  # or Dask would count the worker's end against them
+            scheduler._reschedule(ts.key, address, stimulus_id=stimulus_id)
         # Its nanny sees to it that the process ends, whatever its threads do.
         with suppress(OSError):
             await scheduler.rpc(ws.nanny).terminate(reason="gpuflow-retired")
