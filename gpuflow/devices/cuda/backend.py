@@ -171,6 +171,7 @@ class CudaBackend:
             gc.collect()
         if not self.context.exists:
             return
+        libraries.spare_graph_captures()
         libraries.empty_caches(is_any_blocked=is_any_blocked)
         with suppress(RuntimeError):  # a poisoned process can free nothing
             if effort is Effort.EVERYTHING:
@@ -179,6 +180,9 @@ class CudaBackend:
                 self._upstreams.release_caches()
                 self._rmm.release_cache()
                 if self.driver:
+                    # A pool gives back only what it has seen freed, but this wait would spoil a task's capture.
+                    if libraries.is_any_loaded() and not self.slot.holder:
+                        runtime.deviceSynchronize()
                     self.driver.trim_pools()
 
     def read(self) -> Reading:

@@ -1,5 +1,6 @@
 """What libraries that keep freed memory need in order to share a card. None is imported or started from here."""
 
+import ctypes
 import os
 import queue
 import sys
@@ -17,6 +18,7 @@ _TORCH_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _RELEASE_LOCK = "release_lock_on_cudamalloc"
 #: Freeing waits for the kernels that are queued. After this long it is taken to wait for a blocked allocation.
 _EMPTYING_TIMEOUT_S = 2.0
+_CAPTURE_MODE_RELAXED = 2
 
 
 def library_settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -40,6 +42,11 @@ def wait_for_results(value: object) -> None:
     if hasattr(jax := sys.modules.get("jax"), "block_until_ready"):
         with suppress(Exception):  # a failed computation raises again where its result is used, as without gpuflow
             jax.block_until_ready(value)  # type: ignore[union-attr]
+
+
+def spare_graph_captures() -> None:
+    """By default, a call such as `cudaFree` in this thread would spoil a CUDA graph that another is capturing."""
+    ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
 
 
 def blocks_under_a_lock() -> bool:
@@ -92,6 +99,7 @@ def _requests(_pid: int) -> "queue.SimpleQueue[tuple[Any, threading.Event]]":
     requests: queue.SimpleQueue[tuple[Any, threading.Event]] = queue.SimpleQueue()
 
     def serve() -> None:
+        spare_graph_captures()
         while True:
             torch, done = requests.get()
             # A poisoned process can free nothing, and a cache that stays is still counted.

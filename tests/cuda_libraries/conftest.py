@@ -1,0 +1,8 @@
+from tests.devices.conftest import (  # noqa: F401
+    _fake_machine,
+    _real_machine,
+    _sampled_machine,
+    cuda,
+    pytest_pyfunc_call,
+    sampled,
+)
