@@ -89,6 +89,7 @@ class Scaling:
         self.start_s = _FIRST_START_S
         self._cpu_shares: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_CPU_SHARES_KEPT))
         self._last_used_s: dict[str, float] = {}
+        self._stalled_since_s: dict[str, float] = {}
         #: By device, a task that was abandoned for it. No worker is added there until it has run.
         self._abandoned: dict[str, Hashable] = {}
 
@@ -117,6 +118,11 @@ class Scaling:
             worker.id: now_s if worker.leases else self._last_used_s.get(worker.id, now_s)
             for group in groups
             for worker in group.added
+        }
+        self._stalled_since_s = {
+            group.device.id: self._stalled_since_s.get(group.device.id, now_s)
+            for group in groups
+            if self._placement.is_stalled(group.device)
         }
         changes: list[Change] = []
         growable = []
@@ -230,7 +236,8 @@ class Scaling:
     def _retirements(self, group: Group, now_s: float) -> Iterable[Retire]:
         device = group.device
         movable = [worker for worker in group.added if worker not in group.pinned]
-        is_stalled = self._placement.is_stalled(device)
+        # A device also looks stalled for the moment that it takes its workers to empty their caches.
+        is_stalled = now_s - self._stalled_since_s.get(device.id, now_s) >= self._placement.policy.patience_s
         # A context that is in the way lowers the capacity, and leaves the reach as it was.
         too_large = range(device.capacity_bytes + 1, group.first.reach_bytes + 1)
         blocked = {

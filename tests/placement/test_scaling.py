@@ -203,6 +203,13 @@ def test_those_whose_contexts_keep_a_task_out_are_retired_the_idle_first(size_mb
     assert node.decide() == []
 
 
+def test_idle_workers_are_retired_at_a_dead_end_that_lasts():
+    node = Node()
+    idle = node.add_worker()
+    node.stall()
+    assert [node.decide(now_s) for now_s in (0.0, 0.5, 1.0)] == [[], [], [Retire(idle)]]
+
+
 def test_none_is_retired_for_a_task_that_fits_another_gpu():
     node = Node(gpus=2)
     node.add_worker()
@@ -223,9 +230,9 @@ def test_a_task_that_fits_only_on_the_first_worker_is_moved_there_and_left_alone
     worker = node.add_worker()
     lease = node.run(100, worker=worker)
     node.placement.blocked(lease, 100 * MB, 990 * MB, 0.0)
-    assert node.decide() == []
     node.stall()
-    assert node.decide() == [Retire(worker, abandons_task=True)]
+    assert node.decide() == []
+    assert node.decide(1.0) == [Retire(worker, abandons_task=True)]
 
     del node.placement.is_stalled
     node.placement.remove_worker(node.group.added.pop())
