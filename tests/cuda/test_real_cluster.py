@@ -30,6 +30,7 @@ def _cluster():
     if find_spec("dask_cuda"):
         cluster = gpuflow.local_cluster(1, 8, backend="cuda", dashboard_address=None)
     else:
+        gpuflow.enable_driver_meter()
         cluster = LocalCluster(n_workers=1, threads_per_worker=8, host="127.0.0.1", dashboard_address="127.0.0.1:0")
     with cluster:
         yield cluster
@@ -72,7 +73,7 @@ def test_energy_adds_up_to_the_cards_counter(gpu_client, store):
     assert shared_out_j == pytest.approx(sum(row["energy_j"] for row in samples))
 
 
-def test_pytorch_tasks_are_recorded_as_opaque(gpu_client, store):
+def test_pytorch_tasks_are_metered_at_the_driver(gpu_client, store):
     if not pytest.importorskip("torch").backends.cuda.is_built():
         pytest.skip("this PyTorch has no CUDA")
 
@@ -85,7 +86,8 @@ def test_pytorch_tasks_are_recorded_as_opaque(gpu_client, store):
     with attached(gpu_client, store, "2GB", backend="cuda"):
         assert results(gpu_client.map(total, counts)) == counts
     for row in rows(store):
-        assert (row["peak_method"], row["peak_bytes"]) == ("torch_counters", about(4 * row["features"]["count"]))
+        assert row["peak_method"] == "driver_meter"
+        assert row["peak_bytes"] == pytest.approx(4 * row["features"]["count"], abs=22 * 2**20)
 
 
 def test_an_illegal_access_costs_only_its_own_task(gpu_client, store):

@@ -12,6 +12,8 @@ from tests.cuda_libraries.libraries import BLOCK_BYTES, NEEDS, allocate
 from tests.devices.lab import MB, TIMEOUT_S
 from tests.devices.test_driver_meter import Gate
 
+pytestmark = pytest.mark.own_process
+
 LIBRARIES = [
     pytest.param("pytorch", "backend:native", marks=NEEDS["pytorch"]),
     pytest.param("pytorch", "expandable_segments:True", marks=NEEDS["pytorch"]),

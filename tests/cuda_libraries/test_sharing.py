@@ -115,7 +115,9 @@ def test_a_program_under_snakemake(machine, tmp_path):
     for _ in range(2):
         attempts = run(SIZES)
         counted_bytes = {
-            row["key"]: int(Path(row["output_files"][0]["path"]).read_text()) for row in attempts if row["status"] == "ok"
+            row["key"]: int(Path(row["output_files"][0]["path"]).read_text())
+            for row in attempts
+            if row["status"] == "ok"
         }
         finished = check_run(machine, attempts, counted_bytes)
     check_second_run(finished)

@@ -89,9 +89,5 @@ def pytest_pyfunc_call(pyfuncitem):
     return None
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "own_process: needs CUDA unstarted, or changes its process for good")
-
-
 def _may_share(item):
     return not item.get_closest_marker("own_process")

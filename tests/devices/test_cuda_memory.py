@@ -79,6 +79,7 @@ def test_a_received_array_is_adopted_and_charged_to_no_task(cuda):
     assert backend.resident_bytes() == 0
 
 
+@pytest.mark.own_process
 def test_an_rmm_pool_is_the_upstream_and_its_maximum_the_limit(cuda):
     pytest.importorskip("numba.cuda")
     use_rmm_pool(256 * 2**20, 512 * 2**20)
@@ -96,6 +97,7 @@ def test_an_rmm_pool_is_the_upstream_and_its_maximum_the_limit(cuda):
     assert backend.read().held_bytes == about(256 * 2**20)
 
 
+@pytest.mark.own_process
 def test_the_users_of_an_rmm_pool_are_charged_by_thread_and_wait_at_the_limit(cuda):
     rmm = use_rmm_pool(256 * 2**20)
     backend, asked = cuda.open(), []
@@ -117,6 +119,7 @@ def test_a_pool_made_after_attaching_is_taken_up(fake):
 
 
 @pytest.mark.parametrize("is_attached", [True, False])
+@pytest.mark.own_process
 def test_a_pool_that_is_replaced_goes_back_to_the_device(cuda, is_attached):
     rmm = use_rmm_pool(512 * 2**20)
     backend = cuda.open()
@@ -145,6 +148,7 @@ def test_a_data_frame_is_sized_without_using_the_device(fake):
     assert fake.open().adopt(DataFrame()) == 308
 
 
+@pytest.mark.own_process
 def test_a_task_may_set_cupys_allocator_as_importing_cudf_does(cuda):
     cupy = cuda.open().arrays
     sizes = []
@@ -224,6 +228,7 @@ def _spilling_cudf():
     ("set_up", "name"),
     [(_managed_rmm, "managed memory .RMM"), (_managed_cupy, "managed memory .CuPy"), (_spilling_cudf, "cuDF's own")],
 )
+@pytest.mark.own_process
 def test_what_no_lease_can_bound_is_refused_by_name_whenever_it_is_set_up(cuda, set_up, name):
     backend = cuda.open()
     set_up()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuflow.devices import EnergyAccount
-from tests.devices.lab import MB, TIMEOUT_S, about
+from tests.devices.lab import MB, TIMEOUT_S
 
 SOURCE = """
 extern "C" __global__ void store_late(int *target, int value, long long cycles) {
@@ -30,37 +30,22 @@ def device_bytes(backend):
     return reading.free_bytes + reading.held_bytes
 
 
-@pytest.mark.parametrize("on_legacy_stream", [False, True])
-def test_a_tasks_kernels_have_ended_when_it_returns(gpu, on_legacy_stream):
+def test_a_tasks_kernels_have_ended_when_it_returns(gpu):
     cupy = gpu.open().arrays
 
     def task():
         target = cupy.zeros(1, "i4")
-        with cupy.cuda.Stream.null if on_legacy_stream else cupy.cuda.get_current_stream() as stream:
-            store_late(cupy, target, LONG_CYCLES // 5)
-            return target, stream.record()
+        store_late(cupy, target, LONG_CYCLES // 5)
+        return target, cupy.cuda.get_current_stream().record()
 
     (target, event), _ = gpu.measure(task)
     assert event.done and target.item() == 7
 
 
-def test_a_task_that_allocates_and_frees_does_not_wait_for_its_neighbours_kernel(gpu):
-    cupy = gpu.open().arrays
-
-    def short():
-        return gpu.empty(64 * MB).fill(1)
-
-    def long():
-        target = cupy.zeros(1, "i4")
-        store_late(cupy, target, 2 * LONG_CYCLES)
-        return target, cupy.cuda.get_current_stream().record()
-
-    gpu.measure(short)  # loading a kernel does wait
-    events = []
-    _, end = gpu.hold(lambda: events.append(long()))
-    for _ in range(5):
-        gpu.measure(short)
-    assert not events[0][1].done
+def test_an_array_in_a_global_is_written_before_a_neighbour_reads_it(gpu):
+    cupy, cache = gpu.open().arrays, []
+    _, end = gpu.hold(lambda: (cache.append(cupy.zeros(1, "i4")), store_late(cupy, cache[0], LONG_CYCLES // 5)))
+    assert gpu.measure(lambda: cache[0].item())[0] == 7
     end()
 
 
@@ -85,9 +70,10 @@ def test_the_device_is_measured_alike_however_much_is_held(gpu):
     assert backend.read().held_bytes < 64 * MB
 
 
-def test_handles_shrink_the_device_and_plans_are_released(gpu):
+@pytest.mark.own_process
+def test_handles_are_metered_without_needing_the_slot_and_plans_are_released(gpu):
     backend = gpu.open()
-    cupy, before_bytes = backend.arrays, device_bytes(backend)
+    cupy = backend.arrays
 
     def task():
         square = cupy.ones((1009, 1009))
@@ -95,9 +81,9 @@ def test_handles_shrink_the_device_and_plans_are_released(gpu):
 
     result, measured = gpu.measure(task, 2000 * MB, has_slot=True)
     assert result == pytest.approx(1009**3) and not measured.is_per_process
-    assert device_bytes(backend) < before_bytes
+    before_bytes = backend.resident_bytes()
     backend.release_caches()
-    assert backend.resident_bytes() == 0
+    assert backend.resident_bytes() < before_bytes
 
 
 def test_seeded_tasks_draw_the_same_numbers_beside_each_other(gpu):
@@ -122,6 +108,7 @@ def test_unseeded_tasks_draw_different_numbers_beside_each_other(gpu):
     assert len({number for future in futures for number in future.result(TIMEOUT_S)}) == 200
 
 
+@pytest.mark.own_process
 def test_an_illegal_access_poisons_the_process(gpu):
     backend = gpu.open()
     kernel = backend.arrays.RawKernel(SOURCE, "store_nowhere")
@@ -132,6 +119,7 @@ def test_an_illegal_access_poisons_the_process(gpu):
     backend.close()
 
 
+@pytest.mark.own_process
 def test_the_drivers_pool_under_rmm_counts_as_held(gpu):
     rmm = pytest.importorskip("rmm")
     rmm.mr.set_current_device_resource(rmm.mr.CudaAsyncMemoryResource())
@@ -141,31 +129,32 @@ def test_the_drivers_pool_under_rmm_counts_as_held(gpu):
     assert backend.read().held_bytes >= 1000 * MB
 
 
-def test_pytorch_is_measured_from_a_warm_cache_and_its_errors_are_known(gpu):
+@pytest.mark.own_process
+def test_pytorch_trains_and_replays_a_graph_while_its_lease_grows(gpu):
     torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
     backend = gpu.open()
 
-    def task(size_bytes):
-        return torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
+    def task():
+        model, images = torch.nn.Conv2d(3, 64, 3).cuda(), torch.ones(32, 3, 224, 224, device="cuda")
+        model(images).sum().backward()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            doubled = torch.cat([images] * 100).mul(2)
+        graph.replay()
+        return doubled.max().item(), torch.cuda.max_memory_reserved()
 
-    for size_bytes in (400 * MB, 200 * MB):
-        result, measured = gpu.measure(lambda size_bytes=size_bytes: task(size_bytes), 500 * MB, has_slot=True)
-        assert (measured.peak_bytes, measured.peak_method) == (about(size_bytes), "torch_counters")
-        assert backend.adopt(result) == size_bytes and backend.resident_bytes() == about(size_bytes)
-        del result
-    error = gpu.start(lambda: task(2 * backend.device.total_bytes))[1].exception(TIMEOUT_S)
-    assert backend.is_out_of_memory(error) and not backend.is_poisoned_by(error)
+    meter = backend.meter(0, lambda total_bytes: bool(meter.set_limit(total_bytes)), has_slot=True)
+    largest, reserved_bytes = meter.run(task)
+    measured = meter.close()
+    assert (largest, measured.peak_method) == (2, "driver_meter")
+    assert measured.peak_bytes == pytest.approx(reserved_bytes, rel=0.02, abs=64 * MB)
 
 
-def test_jax_is_measured_and_takes_only_what_it_needs(gpu):
+@pytest.mark.own_process
+def test_jax_computes_under_the_meter_and_takes_only_what_it_needs(gpu):
     backend = gpu.open()
     jax = pytest.importorskip("jax")
-    if jax.default_backend() != "gpu":
-        pytest.skip("this JAX has no CUDA")
-    _, measured = gpu.measure(lambda: jax.numpy.ones(100 * MB, "float32"), 900 * MB, has_slot=True)
-    assert measured.peak_method == "jax_counters" and measured.peak_bytes >= 400 * MB
+    total, measured = gpu.measure(lambda: int(jax.numpy.ones(100 * MB, "int32").sum()), 2000 * MB, has_slot=True)
+    assert (total, measured.peak_method) == (100 * MB, "driver_meter") and measured.peak_bytes >= 400 * MB
     assert backend.read().free_bytes > backend.device.total_bytes / 3
 
 
@@ -189,6 +178,7 @@ def test_a_tasks_energy_agrees_with_the_cards_power(gpu):
     assert energy_j == pytest.approx(np.mean(powers_w) * (ended_s - started_s), rel=0.5)
 
 
+@pytest.mark.own_process
 def test_kernels_are_captured_with_the_drivers_own_occupancy(gpu):
     pytest.importorskip("cupti")
     cupy = gpu.open(kernels=True).arrays

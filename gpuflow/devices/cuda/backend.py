@@ -13,7 +13,7 @@ from types import ModuleType
 import cupy
 from cupy.cuda import runtime
 
-from gpuflow.devices import faults, nvml
+from gpuflow.devices import faults, mps, nvml
 from gpuflow.devices.account import Books
 from gpuflow.devices.allocation import current_allocation
 from gpuflow.devices.contract import DeviceInfo, Effort, Gate, Meter, Reading
@@ -52,6 +52,7 @@ class CudaBackend:
             raise DeviceError("only one worker in a process can use a GPU; start the workers with processes=True")
         with ExitStack() as undo:
             undo.callback(_one_in_process.release)
+            self._warn = warn
             self._installation = _install(warn) if driver_meter else None
             self._open(undo, warn, kernels, pool_limit_bytes)
             self._undo = undo.pop_all()
@@ -92,7 +93,7 @@ class CudaBackend:
         undo.callback(self.release_caches, Effort.POOLS)
 
         limits = (pool_limit_bytes if self._rmm.is_configured else None, self._rmm.limit_bytes)
-        has_mps = self._sensors.has_mps_clients()
+        has_mps = mps.is_running(os.environ) or self._sensors.has_mps_clients()
         self.device = DeviceInfo(
             device_id=gpu.uuid,
             backend="cuda",
@@ -131,6 +132,11 @@ class CudaBackend:
         self._meters.discard(meter)
 
     def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter:
+        if device_ids and self.device.is_exclusive_process and self.context.exists:
+            self._warn(
+                f"a Python task has used {self.device.device_id}, which is in the compute mode Exclusive_Process, so "
+                "programs cannot use it until that worker ends; with MPS (--mps) they can"
+            )
         meter = SampledGpuProgramMeter(limit_bytes, device_ids)
         if self._installation and len(device_ids) == 1:  # one that has several has them whole
             release_caches = functools.partial(self.release_caches, Effort.POOLS)
