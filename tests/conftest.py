@@ -1,7 +1,12 @@
+import os
+
 import dask
 import pytest
 
 from tests.clusters import host_client
+
+# No test may reach an MPS daemon that this machine runs.
+os.environ["CUDA_MPS_PIPE_DIRECTORY"] = os.path.join(os.devnull, "none")
 
 
 @pytest.fixture

@@ -79,15 +79,16 @@ def main(
 def _client(scheduler: str | None, backend: str) -> Iterator["Client"]:
     from distributed import Client
 
-    from gpuflow.devices import visible_gpus
+    from gpuflow.devices.discovery import find_gpus
     from gpuflow.launch.connecting import connect
     from gpuflow.launch.local import local_cluster
 
     scheduler = scheduler or dask.config.get("scheduler-address", None)
     if scheduler is None:
         # The network needs two workers.
-        gpus = 0 if backend == "host" else len(visible_gpus())
-        sizes: dict[str, Any] = {"workers_per_device": 1 if gpus > 1 else 2} if gpus else {"n_workers": 2}
+        gpus = [] if backend == "host" else find_gpus()
+        is_enough = len(gpus) > 1 or any(gpu.is_exclusive_process for gpu in gpus)
+        sizes: dict[str, Any] = {"workers_per_device": 1 if is_enough else 2} if gpus else {"n_workers": 2}
         with (
             local_cluster(**sizes, threads_per_worker=1, backend=backend, dashboard_address=None) as cluster,
             Client(cluster, set_as_default=False) as client,

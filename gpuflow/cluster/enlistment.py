@@ -36,7 +36,7 @@ class Enlistment:
         #: Workers that have yet to say what device they have, and those that cannot run gpuflow, with the cause.
         self._expected: set[str] = set()
         self._unusable: dict[str, str] = {}
-        #: By nanny, until when a worker that had the largest device is expected back.
+        #: By nanny, until when a worker whose device may be needed is expected back.
         self._returning: dict[str | None, float] = {}
         self._all_answered = asyncio.Event()
         #: Whether the workers that were there at the start have all joined.
@@ -102,7 +102,12 @@ class Enlistment:
         if member := self._fleet.members.get(address):
             reach_bytes = member.worker.reach_bytes
             self._fleet.leave(member)
-            if member.nanny and all(each.worker.reach_bytes < reach_bytes for each in self._fleet.members.values()):
+            was_largest = all(each.worker.reach_bytes < reach_bytes for each in self._fleet.members.values())
+            # A task that wants several devices may have counted on this one.
+            was_wanted = not member.worker.device.workers and any(
+                (task.devices or 0) > 1 for task, _ in self._placement.backlog.heads()
+            )
+            if member.nanny and (was_largest or was_wanted):
                 self._returning[member.nanny] = time.monotonic() + _RESTART_S
         self._stop_expecting(address)
 

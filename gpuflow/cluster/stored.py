@@ -25,13 +25,15 @@ class StoredResults:
     ) -> None:
         self._worker, self._backend, self._on_change, self._warn = worker, backend, on_change, warn
         self._on_device: set[Hashable] = set()
+        #: Results that seem to hold device memory, though none can be found in them.
+        self._guessed: set[Hashable] = set()
         #: Since the last report: whether each key is now on the device.
         self._moves: dict[Hashable, bool] = {}
         self._tap = DataTap(
             worker,
             on_device=backend.device.backend == "cuda",
             must_spill=must_spill,
-            on_spill=lambda key, value: self.note_gone(key),
+            on_spill=lambda key, value: self._note_left(key),
             on_unspill=lambda key, value: self._note_unspilled(key, value),
             on_served=on_change,
         )
@@ -47,8 +49,9 @@ class StoredResults:
         What the task left allocated stands in for an object that hides them.
         """
         size_bytes = self._backend.adopt(value)
-        if is_guess := bool(retained_bytes and not size_bytes and hasattr(value, "__dict__")):
+        if is_guess := bool(retained_bytes and not size_bytes and _can_hide_arrays(value)):
             size_bytes = retained_bytes
+            self._guessed.add(key)
         if size_bytes:
             self._note_arrived(key)
         return size_bytes, is_guess
@@ -59,6 +62,10 @@ class StoredResults:
             self._on_change()
 
     def note_gone(self, key: Hashable) -> None:
+        self._guessed.discard(key)
+        self._note_left(key)
+
+    def _note_left(self, key: Hashable) -> None:
         if key in self._on_device:
             self._on_device.remove(key)
             self._moves[key] = False
@@ -111,10 +118,14 @@ class StoredResults:
 
     def _note_unspilled(self, key: Hashable, value: object) -> None:
         # Dask leaves a value above its own threshold spilled, and lends out a copy.
-        if self._backend.adopt(value) and key in self._tap.resident:
+        if (self._backend.adopt(value) or key in self._guessed) and key in self._tap.resident:
             self._note_arrived(key)
         self._on_change()
 
     def _note_arrived(self, key: Hashable) -> None:
         self._on_device.add(key)
         self._moves[key] = True
+
+
+def _can_hide_arrays(value: object) -> bool:
+    return hasattr(value, "__dict__") or bool(getattr(value, "__slots__", ()))

@@ -99,7 +99,7 @@ class Agent:
             pool_limit_bytes=dask_internals.rmm_pool_limit_bytes(worker),
         )
         device = self._backend.device
-        if device.meters_tasks:
+        if device.backend == "cuda":
             # Results are received and unspilled in these threads, while tasks run.
             self._backend.exempt_thread()
             for name in ("offload", "actor"):

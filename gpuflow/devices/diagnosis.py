@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TypeAlias
 
@@ -100,12 +99,6 @@ def _packages() -> Iterator[Finding]:
         yield "dask-cuda", False, f"missing, so gpuflow cannot start a GPU cluster; {INSTALL_ADVICE}"
     else:
         yield "dask-cuda", True, "installed"
-    try:
-        import_module("numba.cuda")
-    except Exception as error:
-        yield "Moving CuPy arrays", False, f"Dask needs numba-cuda for it ({first_line(error)}); {INSTALL_ADVICE}"
-    else:
-        yield "Moving CuPy arrays", True, f"through {'RMM' if find_spec('rmm') else 'Numba'}"
 
 
 def _host_meter() -> Finding:

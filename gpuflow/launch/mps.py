@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from gpuflow.devices import mps
-from gpuflow.devices.driver.installation import _other_folders
+from gpuflow.devices.driver.installation import folders_without_meter
 from gpuflow.devices.processes import Output, ProcessTree
 from gpuflow.errors import DeviceError
 
@@ -40,7 +40,7 @@ class MpsDaemon:
             os.mkdir(folder, 0o700)
         self._environment = {**os.environ, **self.variables, "CUDA_VISIBLE_DEVICES": ",".join(gpu_uuids)}
         # The server belongs to no task, so it loads the driver itself and not the driver meter.
-        self._environment["LD_LIBRARY_PATH"] = os.pathsep.join(_other_folders(os.environ))
+        self._environment["LD_LIBRARY_PATH"] = os.pathsep.join(folders_without_meter(os.environ))
         self._output = Output()
         self._is_unwanted = threading.Event()
         # A process tree ends with the thread that made it, and the caller's may not last.

@@ -37,9 +37,9 @@ def command(folder, *arguments):
 def test_of_two_programs_that_block_each_other_one_is_started_again_and_sees_no_failure(one_worker, store, tmp_path):
     machine, client = one_worker
     with attached(client, store):
-        results(client.compute([command(tmp_path, *pair, 400, 300) for pair in ("ab", "ba")]))
+        results(client.compute([command(tmp_path, *pair, 300, 500) for pair in ("ab", "ba")]))
     assert sorted(row["status"] for row in rows(store)) == ["ok", "ok", "restarted"]
-    assert {row["peak_bytes"] for row in rows(store, status="ok")} == {700 * MB}
+    assert {row["peak_bytes"] for row in rows(store, status="ok")} == {800 * MB}
     assert machine.refusals() == 0 and not (tmp_path / "saw a failure").exists()
 
 
@@ -51,7 +51,7 @@ def test_snakemake_runs_such_a_job_again_without_using_up_its_retries(machine, t
         rule meet:
             output: touch("{{own}}-{{other}}.done")
             resources: gpu=1
-            shell: "{build_program(PROGRAM)} . {{wildcards.own}} {{wildcards.other}} 400 300"
+            shell: "{build_program(PROGRAM)} . {{wildcards.own}} {{wildcards.other}} 300 500"
     """
     environment = machine.environment(DASK_GPUFLOW__BACKEND="auto", DASK_GPUFLOW__HEADROOM="30MB")
     assert snakefiles.run(tmp_path, snakefile, "-j", "2", env=environment) == 0

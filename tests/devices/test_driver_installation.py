@@ -21,6 +21,7 @@ print(json.dumps({"answers": answers, **os.environ}))
 GREEDY_DRIVER = r"""
 #include <dlfcn.h>
 #include <stddef.h>
+int cuInit(unsigned flags) { return ((int (*)(unsigned))dlsym(dlopen(FAKE, RTLD_NOW), "cuInit"))(flags); }
 int cuMemAlloc_v2(void *address, size_t size) {
     int (*allocate)(void *, size_t) = dlsym(dlopen(FAKE, RTLD_NOW), "cuMemAlloc_v2");
     return allocate(address, 4 * size);

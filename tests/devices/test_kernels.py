@@ -74,4 +74,4 @@ def test_a_missing_or_refused_profiler_warns_once(fake, failing):
     fake.open(kernels=True)
     assert [fake.measure(lambda: 7)[0] for _ in range(3)] == [7, 7, 7]
     (warning,) = fake.warnings
-    assert ("install gpuflow[kernels]" if failing == "import" else "MULTIPLE_SUBSCRIBERS") in warning
+    assert ("gpuflow[cu13] brings it" if failing == "import" else "MULTIPLE_SUBSCRIBERS") in warning

@@ -41,6 +41,8 @@ class Block:
 class _Thread(threading.local):
     task: tuple[PythonAccount, AccountMeter] | None = None
     is_allocating = False
+    #: What it allocates is the worker's.
+    is_exempt = False
 
 
 _thread = _Thread()
@@ -58,8 +60,10 @@ class Allocator:
     ) -> None:
         self.books = books
         #: For threads that run no task, where there is no driver meter. It is closed, so what they hold is resident.
-        self.unattributed = PythonAccount(UNLIMITED_BYTES, books)
-        self.unattributed.close()
+        self._unattributed = PythonAccount(UNLIMITED_BYTES, books)
+        self._unattributed.close()
+        #: How many blocks such threads have taken that may belong to a task.
+        self.helpers_block_count = 0
         self.is_open = True
         self._ordinal, self._rmm, self._upstreams = ordinal, rmm, upstreams
         self._driver, self._release_caches = driver, release_caches
@@ -89,6 +93,11 @@ class Allocator:
             self.is_open = False
             if isinstance(current := cupy.cuda.get_allocator(), _Tap):
                 cupy.cuda.set_allocator(current.users)
+
+    def exempt_thread(self) -> None:
+        _thread.is_exempt = True
+        if self._driver:
+            self._driver.bind_thread(self._driver.unattributed)
 
     def charging(self, account: PythonAccount, meter: AccountMeter, call: Callable[[], T]) -> T:
         _thread.task = account, meter
@@ -120,7 +129,8 @@ class Allocator:
             return task[1].shielded(partial(_charge_account, task[0], take), size_bytes)
         if self._driver:
             return _charge_slot(self._driver, take, size_bytes)
-        return _charge_account(self.unattributed, take, size_bytes)
+        self.helpers_block_count += not _thread.is_exempt
+        return _charge_account(self._unattributed, take, size_bytes)
 
     def _take(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Any:
         if driver := self._driver:

@@ -145,8 +145,7 @@ class CudaBackend:
         return meter
 
     def exempt_thread(self) -> None:
-        if self.driver:
-            self.driver.bind_thread(self.driver.unattributed)
+        self.allocator.exempt_thread()
 
     def beat(self) -> None:
         if self.driver:

@@ -12,7 +12,7 @@ from gpuflow.devices.cuda.rapids import Rmm
 from gpuflow.devices.cuda.upstreams import Upstreams
 from gpuflow.devices.driver.accounts import DriverMeter
 from gpuflow.devices.residents import Buffer, Footprint, Residents, distinct_bytes
-from gpuflow.devices.walking import library_of
+from gpuflow.devices.walking import array_library_of, library_of
 
 _MAX_OWNERS = 32
 
@@ -46,12 +46,15 @@ class Holdings:
         return max(self._rmm.unused_pool_bytes() - self._adopted.total_bytes(), 0) if self._rmm.has_pool else 0
 
     def _footprint_of(self, array: Any) -> Footprint:
-        library = library_of(type(array))
+        library = array_library_of(type(array))
         if library == "cupy":
             return Footprint(distinct_bytes(array), self._uncharged_buffers(array))
         if library == "torch" and array.is_cuda:
             storage = array.untyped_storage()
-            copy_bytes, buffer = array.nbytes, Buffer(storage.data_ptr(), storage.nbytes(), array)
+            copy_bytes, buffer = (
+                min(array.nbytes, storage.nbytes()),
+                Buffer(storage.data_ptr(), storage.nbytes(), array),
+            )
         elif library in ("jax", "jaxlib") and any(device.platform == "gpu" for device in array.devices()):
             copy_bytes, buffer = array.nbytes, Buffer(id(array), array.nbytes, array)
         elif library == "numba":

@@ -120,7 +120,7 @@ class KernelRecorder:
         except Exception as error:
             self.close()
             if isinstance(error, ModuleNotFoundError):
-                self._warn("kernels are not recorded, since cupti-python is missing; install gpuflow[kernels]")
+                self._warn("kernels are not recorded, since cupti-python is missing; gpuflow[cu13] brings it")
             else:
                 cause = first_line(error)
                 self._warn(f"kernels are not recorded, since CUPTI refused ({cause}); is another profiler running?")

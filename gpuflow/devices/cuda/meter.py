@@ -128,7 +128,7 @@ class CudaMeter:
         if backend.kernels and self._capture:
             call = partial(backend.kernels.run, self._capture, call)
         self._begin()
-        unattributed_before = backend.allocator.unattributed.block_count
+        helpers_blocks_before = backend.allocator.helpers_block_count
         payer = (
             backend.driver.bind_thread(self.driver_account.address) if backend.driver and self.driver_account else None
         )
@@ -141,7 +141,7 @@ class CudaMeter:
             if not backend.driver:
                 # A task that sets CuPy's allocator takes the meter away until the next task starts.
                 self._is_uncertain |= backend.allocator.is_open and not backend.allocator.is_installed()
-                has_helpers = backend.allocator.unattributed.block_count != unattributed_before
+                has_helpers = backend.allocator.helpers_block_count != helpers_blocks_before
                 self._is_uncertain |= not self.peak_bytes and (has_helpers or self._may_be_unseen())
 
     def close(self) -> Measurement:

@@ -46,7 +46,7 @@ class Installation:
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         """What a process with that environment needs besides, to be metered."""
-        path = os.pathsep.join([str(self.folder), *_other_folders(environment)])
+        path = os.pathsep.join([str(self.folder), *folders_without_meter(environment)])
         return {"LD_LIBRARY_PATH": path, **library_settings(environment)}
 
 
@@ -82,7 +82,7 @@ def install() -> Installation:
         raise DeviceError(cause)
     if (meter := next(Path(__file__).absolute().parent.glob("_meter*.so"), None)) is None:
         raise DeviceError("it is not built; reinstall gpuflow where a C compiler is present")
-    environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(_other_folders(os.environ))}
+    environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(folders_without_meter(os.environ))}
     driver = Path(os.fsdecode(_child(["-I", "-S", "-c", _FIND_DRIVER], environment, "finding the driver"))).absolute()
     try:
         builds = [(str(path), os.path.realpath(path), path.stat().st_mtime_ns) for path in (meter, driver)]
@@ -135,6 +135,6 @@ def _cache() -> Path:
     ).absolute()
 
 
-def _other_folders(environment: Mapping[str, str]) -> list[str]:
+def folders_without_meter(environment: Mapping[str, str]) -> list[str]:
     folders = environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     return [folder for folder in folders if folder and not os.path.lexists(os.path.join(folder, _DRIVER_LINK))]
