@@ -21,9 +21,9 @@ from distributed import Client
 import gpuflow
 from benchmarks.harness import output_option, write_results
 from gpuflow.cli.output import print_table
-from gpuflow.experiments import calibration
 from gpuflow.models.analytical import Catalogue, DurationModel, Hardware
 from gpuflow.records import Features, Row
+from gpuflow.tuning import calibration
 from gpuflow.units import format_seconds
 
 STRIPS, ROUNDS, SWEEPS = 4, 2, 8

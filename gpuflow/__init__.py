@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from gpuflow.cluster.running import array_module
     from gpuflow.devices.driver import enable_driver_meter
     from gpuflow.errors import DoesNotFit
-    from gpuflow.experiments.distribution import distribute
-    from gpuflow.experiments.sweeps import sweep
     from gpuflow.launch.local import local_cluster
     from gpuflow.store import read
     from gpuflow.tasks import task
+    from gpuflow.tuning.distribution import distribute
+    from gpuflow.tuning.sweeps import sweep
 
 __version__ = "0.1.0"
 
@@ -43,11 +43,11 @@ _MODULE_OF = {
     "array_module": "cluster.running",
     "attach": "cluster.attachment",
     "command": "cluster.programs",
-    "distribute": "experiments.distribution",
+    "distribute": "tuning.distribution",
     "enable_driver_meter": "devices.driver",
     "local_cluster": "launch.local",
     "read": "store",
-    "sweep": "experiments.sweeps",
+    "sweep": "tuning.sweeps",
     "task": "tasks",
 }
 

@@ -48,7 +48,7 @@ def main(
         gpuflow calibrate
         gpuflow calibrate --device "next year's" --memory-bandwidth 8TB/s --fp32 80T
     """
-    from gpuflow.experiments import calibration
+    from gpuflow.tuning import calibration
 
     settings, rates = Settings.load(store=store, backend=backend), _rates(stated)
     if (device is not None or rates) and not (device and device.strip() and "memory" in rates and not scheduler):

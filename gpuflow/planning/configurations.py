@@ -8,11 +8,12 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from gpuflow.errors import InputError
-from gpuflow.planning.arguments import whole_number
+from gpuflow.planning.front import whole_number
 
 if TYPE_CHECKING:
     from gpuflow.records import Features
 
+#: The whole space is encoded in memory, at some tens of numbers for each row.
 MAX_SPACE_ROWS = 1_000_000
 
 

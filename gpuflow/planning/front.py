@@ -8,11 +8,10 @@ deadline. As the deadline grows, every new slot on a cheaper device takes one ch
 import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 from gpuflow.errors import InputError
-from gpuflow.planning.arguments import quantity, whole_number
 
 #: A front can hold several plans for each chunk, and each plan has a count for each device.
 MAX_CHUNKS_TIMES_DEVICES = 20_000_000
@@ -33,7 +32,7 @@ class Plan(NamedTuple):
     energy_j: float
 
 
-class _Device(NamedTuple):
+class _DeviceCosts(NamedTuple):
     chunk_s: float
     chunk_j: float
     idle_w: float
@@ -79,7 +78,7 @@ def choose_plan(front: Sequence[Plan], objective: str | float, deadline_s: float
     """
     weight = time_weight(objective)
     if deadline_s is not None:
-        limit_s = math.inf if deadline_s == math.inf else quantity(deadline_s, "deadline_s") * _TIE
+        limit_s = math.inf if deadline_s == math.inf else _quantity(deadline_s, "deadline_s") * _TIE
         if front[0].time_s > limit_s:
             raise InputError(
                 f"no plan meets a deadline of {deadline_s} s: the least possible time is {front[0].time_s:.13g} s"
@@ -98,7 +97,19 @@ def time_weight(objective: object) -> float:
     )
 
 
-def _checked_devices(devices: Sequence[Sequence[float]], busy_until_s: Sequence[float] | None) -> list[_Device]:
+def whole_number(value: object, name: str, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
+
+
+def _quantity(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number, 0 or more, not {value!r}")
+    return float(value)
+
+
+def _checked_devices(devices: Sequence[Sequence[float]], busy_until_s: Sequence[float] | None) -> list[_DeviceCosts]:
     if not devices:
         raise InputError("there are no devices to plan for")
     if busy_until_s is None:
@@ -113,11 +124,11 @@ def _checked_devices(devices: Sequence[Sequence[float]], busy_until_s: Sequence[
             raise InputError(
                 f"device {index} must be (seconds per chunk, joules per chunk, idle watts), not {costs!r}"
             ) from None
-        device = _Device(
-            quantity(chunk_s, f"device {index}'s seconds per chunk"),
-            quantity(chunk_j, f"device {index}'s joules per chunk"),
-            quantity(idle_w, f"device {index}'s idle watts"),
-            quantity(busy_s, f"device {index}'s busy_until_s"),
+        device = _DeviceCosts(
+            _quantity(chunk_s, f"device {index}'s seconds per chunk"),
+            _quantity(chunk_j, f"device {index}'s joules per chunk"),
+            _quantity(idle_w, f"device {index}'s idle watts"),
+            _quantity(busy_s, f"device {index}'s busy_until_s"),
         )
         if device.chunk_s == 0:
             raise InputError(f"device {index}'s seconds per chunk must be above 0")
@@ -125,7 +136,7 @@ def _checked_devices(devices: Sequence[Sequence[float]], busy_until_s: Sequence[
     return checked
 
 
-def _cheapest_by_deadline(chunks: int, devices: Sequence[_Device]) -> Iterator[tuple[list[int], float, float]]:
+def _cheapest_by_deadline(chunks: int, devices: Sequence[_DeviceCosts]) -> Iterator[tuple[list[int], float, float]]:
     """Yield (counts, seconds, joules) each time that a later deadline changes the plan. The list is reused."""
     # Floats are fractions over powers of two, so in a small enough unit every sum is an exact integer.
     ratios = [[figure.as_integer_ratio() for figure in device] for device in devices]

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 import gpuflow
 from gpuflow.cli import main
-from gpuflow.experiments import microbenchmarks
 from gpuflow.models.analytical import Catalogue
+from gpuflow.tuning import microbenchmarks
 from tests.clusters import gpuflow_command, host_client, rows
 
 

@@ -8,9 +8,9 @@ from distributed import get_worker
 import gpuflow
 from gpuflow.cluster.calibrated import Calibrated
 from gpuflow.errors import InputError
-from gpuflow.experiments import calibration
 from gpuflow.models.analytical import calibration_extra
 from gpuflow.placement import Device, Estimate, Task
+from gpuflow.tuning import calibration
 from tests.clusters import attached, host_client, results, wait_until
 
 

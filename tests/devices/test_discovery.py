@@ -56,7 +56,7 @@ def test_the_pci_address_decides_where_cuda_and_nvml_number_differently(fake):
 
 
 def test_calibration_names_the_card_that_cuda_times(fake):
-    from gpuflow.experiments.microbenchmarks import describe_device
+    from gpuflow.tuning.microbenchmarks import describe_device
 
     fake.machine.reset(card(0), card(1, speed=2))
     assert describe_device("auto").device_id == uuid_of(1)

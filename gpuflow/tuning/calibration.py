@@ -8,13 +8,14 @@ from distributed import Client
 
 from gpuflow.cluster.provenance import run_row
 from gpuflow.errors import ClusterError, DeviceError, GpuflowError
-from gpuflow.experiments import microbenchmarks
 from gpuflow.models.analytical import Curve, calibration_extra
 from gpuflow.records import Row
 from gpuflow.store import new_run_id, write_sealed
+from gpuflow.tuning import microbenchmarks
 
 T = TypeVar("T")
 
+#: A device's benchmarks take seconds, so a worker that is silent for this long has hung.
 _LONGEST_STEP_S = 300
 
 

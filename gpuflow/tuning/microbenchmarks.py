@@ -29,6 +29,7 @@ _Runs: TypeAlias = Generator[tuple[float, Callable[[], object]], None, None]
 _SECONDS_PER_SIZE, _LEAST_REPEATS = 0.03, 3
 #: A run this long is far past every latency and cache, so larger sizes are left out.
 _LONG_ENOUGH_S = 0.1
+#: Well past the last cache of either sort of device, and past the sizes at which a link's bandwidth still rises.
 _LARGEST_ARRAY_BYTES = {"host": 2**27, "cuda": 2**30}
 _LARGEST_MESSAGE_BYTES = 2**25
 #: A benchmark holds three arrays, and must leave most of the free memory alone.

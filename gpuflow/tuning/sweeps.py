@@ -14,14 +14,13 @@ from typing import Any
 from distributed import Client
 
 from gpuflow.errors import ClusterError, InputError
-from gpuflow.experiments.bench import CENSUS_INTERVAL_S, Bench, on_bench
-from gpuflow.experiments.timing import Timed, TrialCall
-from gpuflow.planning.arguments import whole_number
 from gpuflow.planning.configurations import MAX_SPACE_ROWS, EveryRunFailed, check_size, search
-from gpuflow.planning.front import time_weight
+from gpuflow.planning.front import time_weight, whole_number
 from gpuflow.planning.watts import Nameplate
 from gpuflow.records import Features
 from gpuflow.tasks import task
+from gpuflow.tuning.runner import POLL_INTERVAL_S, Runner, run_experiment
+from gpuflow.tuning.timing import Timed, TrialCall
 
 Configuration = Mapping[str, Any]
 
@@ -74,8 +73,8 @@ def sweep(
     if work is not None and not callable(work):
         raise InputError(f"work must be a function of a configuration, not {work!r:.60}")
 
-    def experiment(bench: Bench) -> Configuration:
-        trials = _Trials(bench, fn, weight, repeats)
+    def experiment(runner: Runner) -> Configuration:
+        trials = _Trials(runner, fn, weight, repeats)
 
         def measure(features: Features) -> float | None:
             row = by_features[frozenset(features.items())]
@@ -89,41 +88,41 @@ def sweep(
             raise InputError(f"{error}; the last with {trials.last_error!r:.300}") from trials.last_error
         return dict(by_features[frozenset(best.items())])
 
-    return on_bench(experiment, fn, client=client, store=store, watts=watts, workers=workers)
+    return run_experiment(experiment, fn, client=client, store=store, watts=watts, workers=workers)
 
 
 class _Trials:
-    def __init__(self, bench: Bench, fn: Callable[..., Any], weight: float, repeats: int) -> None:
-        self._bench, self._fn, self._weight, self._repeats = bench, fn, weight, repeats
+    def __init__(self, runner: Runner, fn: Callable[..., Any], weight: float, repeats: int) -> None:
+        self._runner, self._fn, self._weight, self._repeats = runner, fn, weight, repeats
         self._device_id: str | None = None
         self.last_error: BaseException | None = None
 
     def cost_of(self, row: Configuration) -> float | None:
         for _ in range(_MOST_LOSSES):
             worker = self._worker()
-            if self._weight < 1 and (error := worker.lack_of_watts(self._bench.watts)):
+            if self._weight < 1 and (error := worker.lack_of_watts(self._runner.watts)):
                 raise error
-            errand = self._bench.start(worker, self._call_for(row, worker))
-            while not concurrent.futures.wait([errand], CENSUS_INTERVAL_S).done and worker in self._bench.workers():
+            call = self._runner.start(worker, self._call_for(row, worker))
+            while not concurrent.futures.wait([call], POLL_INTERVAL_S).done and worker in self._runner.workers():
                 pass
-            if errand.cancel() or errand.cancelled():
+            if call.cancel() or call.cancelled():
                 self.last_error = ClusterError(f"worker {worker.worker_name} died")
-            elif (failure := errand.exception()) is None:
-                return self._cost(errand.result()[1], worker)
+            elif (failure := call.exception()) is None:
+                return self._cost(call.result()[1], worker)
             else:
                 self.last_error = failure
-                self._bench.workers(fresh=True)  # an illegal memory access takes the worker with it
+                self._runner.workers(fresh=True)  # an illegal memory access takes the worker with it
                 break
         return None
 
     def _worker(self) -> Nameplate:
         """The same device throughout. If it is lost, another of its model, or itself once it is back."""
-        while not (present := self._bench.workers()):
-            time.sleep(CENSUS_INTERVAL_S)
+        while not (present := self._runner.workers()):
+            time.sleep(POLL_INTERVAL_S)
         if self._device_id is None:
             chosen = min(present, key=lambda each: (each.backend != "cuda", each.worker_name))
             self._device_id = chosen.device_id
-            self._bench.keep_to_model_of(chosen)
+            self._runner.keep_to_model_of(chosen)
         return min(present, key=lambda each: (each.device_id != self._device_id, each.worker_name))
 
     def _call_for(self, row: Configuration, worker: Nameplate) -> Callable[[], Any]:
@@ -134,7 +133,7 @@ class _Trials:
     def _cost(self, timed: Timed, worker: Nameplate) -> float | None:
         if self._weight == 1:
             return timed.seconds
-        stated = worker.stated_watts(self._bench.watts)
+        stated = worker.stated_watts(self._runner.watts)
         busy_w = timed.watts or (stated[0] if stated else None)
         if busy_w is None:
             self.last_error = ClusterError(f"the energy counter of device {worker.device_id} did not move")

@@ -11,7 +11,7 @@ from distributed import Client, get_client, get_worker
 import gpuflow
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.errors import ClusterError, GpuflowWarning, InputError
-from gpuflow.experiments.bench import CENSUS_INTERVAL_S
+from gpuflow.tuning.runner import POLL_INTERVAL_S
 from tests.clusters import ask, attached, host_client, rows, wait_until
 
 #: No load on the machine makes up for a difference as large as this.
@@ -113,7 +113,7 @@ def test_the_work_goes_on_if_gpuflow_detaches(client):
     def detaches(number):
         if number == 2:
             get_client().run_on_scheduler(detach)
-            time.sleep(2 * CENSUS_INTERVAL_S)
+            time.sleep(2 * POLL_INTERVAL_S)
         return number
 
     assert gpuflow.distribute(detaches, range(6), workers=[0]) == list(range(6))
