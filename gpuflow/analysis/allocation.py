@@ -8,23 +8,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuflow.analysis.columns import Floats, Mask, Positions, floats, total
-from gpuflow.analysis.recorded import RecordedRun
-from gpuflow.analysis.timeline import levels
+from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.vocabulary import counted, state_words
 from gpuflow.errors import InputError
 from gpuflow.models.memory import ROOM_AFTER_LOWER_BOUND
 from gpuflow.settings import Settings
-from gpuflow.store import read
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_seconds, format_size
 
 #: As cards and MIG slices are sold. Read as decimal GB, which no card has less than.
 CARD_SIZES_GB = (5, 8, 10, 12, 16, 20, 24, 32, 40, 48, 80, 94, 141, 180)
+#: The next run meets other inputs, and allocators round sizes up.
 _MEMORY_MARGIN = 1.1
+#: A job that passes its walltime is killed, which costs far more than asking for too long.
 _TIME_MARGIN, _START_UP_S = 1.5, 120
 #: Fewer devices are advised if the run would take at most this many times as long.
 _TOLERATED_SLOWDOWN = 1.1
-#: RAM for the interpreter and libraries of one process: a worker, the scheduler or the script.
+#: RAM for the interpreter and its libraries: in each worker, and in the scheduler and the script together.
 _PROCESS_BYTES = {"cuda": 2e9, "host": 0.5e9}
 _OTHER_PROCESSES_BYTES = 1e9
 #: What `allocation_for` needs beside the usual columns of `attempts`.
@@ -78,14 +78,14 @@ def card_for(size_bytes: float | None) -> int | None:
 
 def recommend_allocation(store: StorePath, run: str | None = None) -> Allocation:
     """For doing the work of a run again, by default the latest."""
-    return allocation_for(RecordedRun.load(store, run, also=COLUMNS))
+    return allocation_for(RecordedRun.find(store, run, also=COLUMNS))
 
 
 def allocation_for(run: RecordedRun) -> Allocation:
     if not len(run.attempts):
-        raise InputError(f"run {run.info.run_id} has no attempts, so there is nothing to size an allocation by")
+        raise InputError(f"run {run.run_id} has no attempts, so there is nothing to size an allocation by")
     demand = _Demand(run)
-    backend, notes = demand.backend, demand.doubts()
+    backend, notes = demand.backend, demand.caveats()
 
     largest_kind, least_bytes, packed_bytes = demand.device_sizes()
     headroom = Settings.load().headroom_bytes if backend == "cuda" else 0
@@ -116,7 +116,7 @@ def allocation_for(run: RecordedRun) -> Allocation:
     options += [] if walltime_s is None else [f"--time={_slurm_time(walltime_s)}"]
     sizes = (largest_kind, least, packed, least_card, card)
     return Allocation(
-        run.info.run_id, backend, *sizes, nodes, per_node, cpus, ram_bytes, elapsed_s, walltime_s, options, notes
+        run.run_id, backend, *sizes, nodes, per_node, cpus, ram_bytes, elapsed_s, walltime_s, options, notes
     )
 
 
@@ -178,7 +178,7 @@ class _Demand:
             is_busy = running[:-1] > 0
             spells.append((times_s[:-1][is_busy], times_s[1:][is_busy]))
         starts_s, ends_s = map(np.concatenate, zip(*spells, strict=True))
-        times_s, busy = levels(starts_s, ends_s, np.ones(len(starts_s)))
+        times_s, busy = _running_sum(starts_s, ends_s, np.ones(len(starts_s)))
         seconds_with = np.bincount(np.maximum(busy[:-1], 0).astype(int), np.diff(times_s))
         for count in range(self._widest, used):
             expected_s = elapsed_s + float(seconds_with @ np.maximum(np.arange(len(seconds_with)) / count - 1, 0))
@@ -193,7 +193,7 @@ class _Demand:
         nodes = math.ceil(count / most_per_node)
         return nodes, max(math.ceil(count / nodes), self._widest)
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         notes, info = [], self._run.info
         if not info.is_whole:
             notes.append(f"The run is not complete ({state_words(info.state)}), so the whole work may take longer.")
@@ -215,13 +215,13 @@ class _Demand:
     def _most_sampled(self) -> float:
         """Samples also see the results that were stored between tasks."""
         run = self._run
-        samples = read(run.store, "samples", run=run.info.run_id, columns=["device_id", "used_bytes"])
+        samples = run.read("samples", ["device_id", "used_bytes"])
         others = [device_id for device_id, device in run.devices.items() if device["backend"] != self.backend]
         is_other = pc.is_in(samples["device_id"], pa.array(others, pa.string()))
         return float(pc.max(samples["used_bytes"].filter(pc.invert(is_other))).as_py() or 0)
 
     def _levels(self, rows: Positions, amounts: Floats) -> tuple[Floats, Floats]:
-        return levels(self._attempts.started_at[rows], self._attempts.ended_at[rows], np.nan_to_num(amounts))
+        return _running_sum(self._attempts.started_at[rows], self._attempts.ended_at[rows], np.nan_to_num(amounts))
 
     def _most_at_once(self, rows: Positions, amounts: Floats) -> float:
         return float(self._levels(rows, amounts)[1].max(initial=0))
@@ -234,3 +234,10 @@ def _size_and_card(size_bytes: int | None, card_gb: int | None) -> str:
 def _slurm_time(seconds: int) -> str:
     hours, minutes = divmod(seconds // 60, 60)
     return f"{f'{hours // 24}-' if hours >= 24 else ''}{hours % 24:02}:{minutes:02}:00"
+
+
+def _running_sum(starts_s: Floats, ends_s: Floats, amounts: Floats) -> tuple[Floats, Floats]:
+    """The times at which the sum of the running amounts changes, and the sum from each. An end precedes a start."""
+    times_s, changes = np.concatenate([ends_s, starts_s]), np.concatenate([-amounts, amounts])
+    order = np.argsort(times_s, kind="stable")
+    return times_s[order], np.cumsum(changes[order])

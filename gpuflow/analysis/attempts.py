@@ -1,5 +1,6 @@
-"""A run's attempts, column by column, since there may be millions."""
+"""A run's attempts, column by column since there may be millions, and finding those that a user means."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuflow.analysis.columns import Floats, Labels, Mask, Positions, flags, floats
-from gpuflow.analysis.scanning import scan
+from gpuflow.analysis.columns import Floats, Labels, Mask, Positions, flags, floats, scan
 from gpuflow.analysis.vocabulary import FAILED_STATUSES, UNNAMED
+from gpuflow.errors import InputError
 from gpuflow.records import Row
+from gpuflow.store import read, resolve_run
 from gpuflow.store.layout import StorePath
 
 _LABELS = ("function", "backend", "device_id", "status", "wait_reason", "peak_method", "energy_method")
@@ -19,6 +21,8 @@ _NUMBERS = (
     *("ready_at", "started_at", "ended_at", "duration_s", "stalled_s", "concurrency", "energy_j"),
     *("predicted_bytes", "final_lease_bytes", "peak_bytes"),
 )
+#: What a user may call a task by, the most specific first.
+NAMING_COLUMNS = ("attempt_id", "key", "function", "kind")
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Attempts:
 
     @classmethod
     def load(cls, store: StorePath, run_id: str, also: Sequence[str] = ()) -> "Attempts":
-        """`also` names the columns of `table`. A second read of a live store would not have the same rows."""
+        """`also` names the columns of `table`."""
 
         def reduce(rows: pa.Table) -> pa.Table:
             # One pass finds the few rows that the other two need to look at.
@@ -120,3 +124,39 @@ class Attempts:
 
 def _where_matching(texts: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
+
+
+def as_stored(text: str) -> str:
+    """An argument need not be valid UTF-8, but what is stored is."""
+    return os.fsencode(text).decode(errors="replace")
+
+
+def named(table: pa.Table, name: str, *, whole_only: bool = False) -> Mask:
+    """The rows with that attempt id, key, function or kind, or else those whose key has it as a part."""
+    name = as_stored(name)
+    for column in NAMING_COLUMNS:
+        if (found := flags(pc.equal(table[column], name))).any():
+            return found
+    # A shell strips the quotes within ('x', 0), and people leave out its space.
+    bare = "".join(character for character in name if character not in "'\" ")
+    if whole_only or not bare:
+        return found
+    keys = table["key"]
+    for character in "'\" ":
+        keys = pc.replace_substring(keys, character, "")
+    found = flags(pc.equal(keys, bare))
+    return found if found.any() else flags(pc.match_substring(keys, bare))
+
+
+def run_with(store: StorePath, run: str | None, name: str) -> str:
+    """The run in which to look for a task: the one given, or else the latest that has it."""
+    run_id = resolve_run(store, run)
+    if named(read(store, run=run_id, columns=NAMING_COLUMNS), name, whole_only=run is None).any():
+        return run_id
+    if run is None:
+        table = read(store, columns=["run_id", "started_at", *NAMING_COLUMNS])
+        if len(rows := np.flatnonzero(named(table, name))):
+            latest = rows[np.argmax(np.nan_to_num(floats(table["started_at"])[rows]))]
+            return Labels.of(table["run_id"]).at(latest) or run_id
+    where = f"the store {store}" if run is None else f"run {run_id}"
+    raise InputError(f"{where} has no attempt, key or function like {name!r}; `gpuflow show` lists a run's functions")

@@ -1,20 +1,28 @@
 """Columns of the store as NumPy arrays, and sums over them in which unknown stays unknown."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
+
+from gpuflow.records import SCHEMAS
+from gpuflow.store.layout import StorePath
+from gpuflow.store.reading import Snapshot, consult
 
 #: A column of numbers, in which unknown is NaN.
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 Positions: TypeAlias = NDArray[np.intp]
+_ENCODED = pa.dictionary(pa.int32(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -105,3 +113,39 @@ def ratio(part: float | None, of: float | None) -> float | None:
 
 def moment(epoch_s: float | None) -> datetime | None:
     return None if epoch_s is None or math.isnan(epoch_s) else datetime.fromtimestamp(epoch_s, UTC)
+
+
+def scan(
+    store: StorePath,
+    table: str,
+    run_id: str,
+    columns: Sequence[str],
+    *,
+    encoded: Collection[str],
+    reduce: Callable[[pa.Table], pa.Table] = lambda rows: rows,
+) -> dict[str, pa.ChunkedArray]:
+    """A run's columns by name, as `read` finds them. Pop each as it is converted, and none is in memory twice.
+
+    Filling fresh memory, not decoding, is most of what a plain `read` of a large run costs.
+    Text columns in `encoded` stay the dictionaries that Parquet holds. `reduce` sees each piece before it is kept.
+    """
+    fields = map(SCHEMAS[table].field, columns)
+    schema = pa.schema(field.with_type(_ENCODED) if field.name in encoded else field for field in fields)
+
+    def of_part(path: Path, checked: pq.ParquetFile) -> Iterator[pa.Table]:
+        options = {"read_dictionary": ["run_id", *encoded], "page_checksum_verification": True}
+        with pq.ParquetFile(path, metadata=checked.metadata, **options) as part:
+            for group in range(part.num_row_groups):
+                is_of_run = pc.equal(part.read_row_group(group, ["run_id"])["run_id"], run_id)
+                if count := pc.sum(is_of_run).as_py():
+                    rows = part.read_row_group(group, columns)
+                    yield reduce((rows if count == len(rows) else rows.filter(is_of_run)).cast(schema))
+
+    def gather(snapshot: Snapshot) -> pa.Table:
+        pieces = [piece for path in snapshot.parts for piece in snapshot.from_part(path, partial(of_part, path))]
+        for rows in [*snapshot.unsealed, SCHEMAS[table].empty_table()]:
+            pieces.append(reduce(rows.filter(pc.equal(rows["run_id"], run_id)).select(columns).cast(schema)))
+        return pa.concat_tables(pieces)
+
+    rows = consult(store, table, gather)
+    return dict(zip(rows.column_names, rows.columns, strict=True))

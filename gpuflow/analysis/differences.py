@@ -9,11 +9,10 @@ import pyarrow.compute as pc
 
 from gpuflow.analysis.attempts import Attempts
 from gpuflow.analysis.columns import ratio
-from gpuflow.analysis.files import File, files_in
-from gpuflow.analysis.functions import FunctionSummary, by_function
-from gpuflow.analysis.parameters import Values, parameters_of
-from gpuflow.analysis.recorded import RecordedRun
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.provenance import FileVersion, ParameterValues, files_in, parameters_of
 from gpuflow.analysis.runs import RunIndex, RunInfo
+from gpuflow.analysis.summary import FunctionSummary, by_function
 from gpuflow.analysis.vocabulary import when
 from gpuflow.errors import InputError
 from gpuflow.records import command_line
@@ -59,8 +58,8 @@ class Difference:
 def compare(store: StorePath, before: str | None, after: str | None) -> Difference:
     """By default `after` is the latest run, and `before` the one before it: of the same name, if there is one."""
     after_id = resolve_run(store, after)
-    old = RecordedRun.load(store, _run_before(store, after_id) if before is None else before, _COLUMNS)
-    new = RecordedRun.load(store, after_id, _COLUMNS)
+    old = RecordedRun.find(store, _run_before(store, after_id) if before is None else before, _COLUMNS)
+    new = RecordedRun.find(store, after_id, _COLUMNS)
     changes, inputs = _changes(_setup(old), _setup(new)), _changes(_inputs(old), _inputs(new))
     return Difference(old.info, new.info, changes, inputs, list(_functions(old.attempts, new.attempts)))
 
@@ -83,10 +82,10 @@ def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[
 
 
 def _text(value: object) -> str | None:
-    if isinstance(value, File):
+    if isinstance(value, FileVersion):
         size = "size unknown" if value.size is None else f"{value.size:,} bytes"
         return f"{size}, modified {when(value.mtime)}"
-    if isinstance(value, str | Values):
+    if isinstance(value, str | ParameterValues):
         return str(value)
     return None if value is None else json.dumps(value)
 
@@ -111,7 +110,7 @@ def _setup(run: RecordedRun) -> dict[str, object]:
     }
 
 
-def _inputs(run: RecordedRun) -> dict[str, File]:
+def _inputs(run: RecordedRun) -> dict[str, FileVersion]:
     written = {file.path for _, file in files_in(run.attempts.table["output_files"])}
     files = {file.path: file for _, file in files_in(run.attempts.table["input_files"]) if file.path not in written}
     return dict(sorted(files.items()))

@@ -8,8 +8,8 @@ import numpy as np
 from gpuflow.analysis import allocation
 from gpuflow.analysis.attempts import Attempts
 from gpuflow.analysis.columns import Labels, highest, ratio, total
-from gpuflow.analysis.recorded import RecordedRun
-from gpuflow.analysis.summary import Summary
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.summary import RunSummary
 from gpuflow.analysis.vocabulary import (
     FAILED_STATUSES,
     capitalised,
@@ -27,6 +27,7 @@ from gpuflow.units import format_energy, format_seconds, format_size
 #: What `findings` needs beside the usual columns of `attempts`.
 COLUMNS = (*allocation.COLUMNS, "error")
 _FAILURES = {"oom": "ran out of memory", "error": "failed"}
+#: The findings share the report's first screen.
 _MOST_FAILURES = 4
 _LONGEST_QUOTE = 240
 #: Waste below this share is told, but not marked.
@@ -49,7 +50,7 @@ class Findings:
     next_time: list[Finding]
 
 
-def findings(run: RecordedRun, summary: Summary) -> Findings:
+def findings(run: RecordedRun, summary: RunSummary) -> Findings:
     failed = [*_ending(run), *_failures(run.attempts), *_restarts(run.attempts), *_low_predictions(summary)]
     wasted = [*_idleness(summary), *_unused_leases(summary), *_lost_work(run), *_waiting(summary)]
     return Findings(
@@ -99,7 +100,7 @@ def _restarts(attempts: Attempts) -> Iterator[Finding]:
         )
 
 
-def _low_predictions(summary: Summary) -> Iterator[Finding]:
+def _low_predictions(summary: RunSummary) -> Iterator[Finding]:
     if not (predicted := sum(function.predicted for function in summary.functions)):
         return
     too_low = sum(function.too_low for function in summary.functions)
@@ -113,7 +114,7 @@ def _low_predictions(summary: Summary) -> Iterator[Finding]:
     )
 
 
-def _idleness(summary: Summary) -> Iterator[Finding]:
+def _idleness(summary: RunSummary) -> Iterator[Finding]:
     for backend in sorted({device.backend or "" for device in summary.devices}):
         devices = [each for each in summary.devices if (each.backend or "") == backend and each.idle_s is not None]
         idle_s = sum(device.idle_s or 0 for device in devices)
@@ -132,7 +133,7 @@ def _idleness(summary: Summary) -> Iterator[Finding]:
         yield Finding(headline, detail, needs_attention=share >= _NOTABLE_SHARE)
 
 
-def _unused_leases(summary: Summary) -> Iterator[Finding]:
+def _unused_leases(summary: RunSummary) -> Iterator[Finding]:
     devices = summary.devices
     unused = sum(device.unused_byte_s or 0 for device in devices)
     if (share := ratio(unused, sum(device.leased_byte_s or 0 for device in devices))) is not None:
@@ -168,7 +169,7 @@ def _lost_work(run: RecordedRun) -> Iterator[Finding]:
         yield Finding(f"{format_size(spilled_bytes)} of stored results were spilled to make room.")
 
 
-def _waiting(summary: Summary) -> Iterator[Finding]:
+def _waiting(summary: RunSummary) -> Iterator[Finding]:
     # Waiting for a thread wastes nothing: the workers are then fully in use.
     if wait := next((wait for wait in summary.waits if wait.reason != "threads"), None):
         mean_s = ratio(wait.total_s, wait.attempts)

@@ -8,17 +8,18 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
+from gpuflow.analysis.attempts import NAMING_COLUMNS, as_stored, named, run_with
 from gpuflow.analysis.columns import Labels, Positions, floats
-from gpuflow.analysis.files import File, Writes, files_in
-from gpuflow.analysis.parameters import Values, parameters_of
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.provenance import FileVersion, ParameterValues, WriteIndex, files_in, parameters_of
 from gpuflow.analysis.runs import RunIndex, RunInfo
-from gpuflow.analysis.selection import NAMING_COLUMNS, as_stored, named, run_with
 from gpuflow.analysis.vocabulary import UNNAMED
 from gpuflow.errors import InputError
 from gpuflow.records import Row, json_object
 from gpuflow.store import read, resolve_run
 from gpuflow.store.layout import StorePath
 
+#: A result may rest on millions. The steps count them all.
 MAX_ATTEMPTS = 1000
 _COLUMNS = (
     *NAMING_COLUMNS,
@@ -28,7 +29,7 @@ _COLUMNS = (
 
 
 @dataclass(frozen=True)
-class Step:
+class LineageStep:
     """The attempts of one version of one function, in one run."""
 
     function: str
@@ -39,7 +40,7 @@ class Step:
     code_hash: str | None
     #: Of the nearest attempt, if it is an external program.
     command: list[str] | None
-    parameters: dict[str, Values]
+    parameters: dict[str, ParameterValues]
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,10 @@ class Lineage:
     #: The attempt that gave the result, and how many the name might have meant.
     result: Row
     candidates: int
-    file: File | None
-    steps: list[Step]
+    file: FileVersion | None
+    steps: list[LineageStep]
     #: Files that were read, and that no recorded attempt wrote.
-    inputs: list[File]
+    inputs: list[FileVersion]
     runs: list[RunInfo]
     attempt_count: int
     #: The nearest `MAX_ATTEMPTS`, each with `made_from`: the attempts whose results or files it read.
@@ -61,13 +62,13 @@ class Lineage:
 
 def trace(store: StorePath, run: str | None, name: str | None) -> Lineage:
     """`name` is a file that an attempt wrote, or names a task as in `explain`. None stands for the last result."""
-    run_id, writes = resolve_run(store, run), Writes(store)
+    run_id, writes = resolve_run(store, run), WriteIndex(read(store, columns=WriteIndex.COLUMNS))
     write = writes.latest(name, run and run_id) if name else None
     if write:
         run_id = write.run_id
     elif name is not None:
         run_id = _run_with_task(store, run, name)
-    graph = _Graph(store, run_id, writes)
+    graph = _AttemptGraph(store, run_id, writes)
     is_meant = Labels.of(graph.table["run_id"]).is_in(run_id)
     if name is not None:
         is_meant &= named(graph.table, write.attempt_id if write else name)
@@ -107,17 +108,17 @@ def _run_with_task(store: StorePath, run: str | None, name: str) -> str:
         raise InputError(f"{where} has no output file, attempt, key or function like {name!r}") from None
 
 
-class _Graph:
+class _AttemptGraph:
     """The attempts of a run and of the runs whose files it read, each linked to those it was made from."""
 
-    def __init__(self, store: StorePath, run_id: str, writes: Writes) -> None:
+    def __init__(self, store: StorePath, run_id: str, writes: WriteIndex) -> None:
         #: Files that no recorded attempt wrote, each with the row that read it.
-        self.inputs: list[tuple[int, File]] = []
+        self.inputs: list[tuple[int, FileVersion]] = []
         tables: list[pa.Table] = []
         readers, writer_ids, run_ids = [], [], [run_id]
         for next_run_id in run_ids:  # grows as files lead to earlier runs
             offset = sum(map(len, tables))
-            tables.append(table := read(store, run=next_run_id, columns=_COLUMNS))
+            tables.append(table := RecordedRun(store, next_run_id).read("attempts", _COLUMNS))
             started_s = floats(table["started_at"])
             for row, file in files_in(table["input_files"]):
                 if write := writes.source_of(file, started_s[row]):
@@ -154,7 +155,7 @@ class _Graph:
         return rows
 
 
-def _steps(table: pa.Table, ancestors: Positions, depths: Positions) -> list[Step]:
+def _steps(table: pa.Table, ancestors: Positions, depths: Positions) -> list[LineageStep]:
     """`ancestors` has the nearest first, and so has the answer."""
     identity = ["run_id", "function", "code_hash"]
     numbered = table.select(identity).take(ancestors).append_column("rank", pa.array(np.arange(len(ancestors))))
@@ -164,7 +165,7 @@ def _steps(table: pa.Table, ancestors: Positions, depths: Positions) -> list[Ste
         members = ranks.values.to_numpy()
         command = json_object(table["extra"][int(ancestors[members.min()])].as_py()).get("command")
         steps.append(
-            Step(
+            LineageStep(
                 function=group["function"] or UNNAMED,
                 run_id=group["run_id"],
                 depth=int(depths[members.min()]),

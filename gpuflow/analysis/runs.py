@@ -74,7 +74,7 @@ class RunInfo:
 
 
 @dataclass(frozen=True)
-class Listing(RunInfo):
+class RunListing(RunInfo):
     attempts: int
     failed: int
     restarted: int
@@ -91,12 +91,17 @@ class RunIndex:
         self._live = live_runs(store)
         self._rows: dict[str, Row] = {row["run_id"]: row for row in read(store, "runs").to_pylist() if row["run_id"]}
         events = read(store, "events", columns=["run_id", "time", "event", "extra"])
-        self._ends = {row["run_id"]: row for row in events_named(events, "run_ended")}
+        #: The `run_ended` event of each run that has one.
+        self.ends = {row["run_id"]: row for row in events_named(events, "run_ended")}
+
+    def row(self, run_id: str) -> Row:
+        """Of `runs`. It is all nulls if it was lost with a damaged part."""
+        return self._rows.get(run_id) or dict.fromkeys(RUNS.names)
 
     def info(self, run_id: str, *times_s: Floats) -> RunInfo:
         """`times_s` are those of its attempts."""
-        row = self._rows.get(run_id) or dict.fromkeys(RUNS.names)
-        end, extra = self._ends.get(run_id), json_object(row["extra"])
+        row = self.row(run_id)
+        end, extra = self.ends.get(run_id), json_object(row["extra"])
         is_imported = row["source"] not in _RECORDED
         if is_imported:
             state = "imported"
@@ -127,7 +132,7 @@ class RunIndex:
             environment=json_object(row["environment"]),
         )
 
-    def listings(self) -> list[Listing]:
+    def listings(self) -> list[RunListing]:
         """Oldest first. A run whose own row was lost is still listed, by its attempts."""
         attempts = read(self._store, columns=["run_id", "status", "backend", *_TIMES])
         statuses, backends = Labels.of(attempts["status"]), Labels.of(attempts["backend"])
@@ -135,10 +140,10 @@ class RunIndex:
         rows_of = dict(Labels.of(attempts["run_id"]).groups())
         devices = Labels.of(read(self._store, "devices", columns=["run_id"])["run_id"]).counts()
         listings = []
-        for run_id in sorted({*self._rows, *filter(None, rows_of)}, key=self._order):
+        for run_id in sorted({*self._rows, *filter(None, rows_of)}, key=self.start_order):
             rows = rows_of.get(run_id, np.arange(0))
             listings.append(
-                Listing(
+                RunListing(
                     **vars(self.info(run_id, *(column[rows] for column in times_s))),
                     attempts=len(rows),
                     failed=int(statuses[rows].is_in(*FAILED_STATUSES).sum()),
@@ -149,8 +154,8 @@ class RunIndex:
             )
         return listings
 
-    def _order(self, run_id: str) -> tuple[float, str]:
-        started_at = self._rows.get(run_id, {}).get("started_at")
+    def start_order(self, run_id: str) -> tuple[float, str]:
+        started_at = self.row(run_id)["started_at"]
         return started_at.timestamp() if started_at else -np.inf, run_id
 
 

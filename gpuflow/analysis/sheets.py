@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuflow.analysis.columns import ratio
-from gpuflow.analysis.functions import FunctionSummary
-from gpuflow.analysis.summary import Summary
+from gpuflow.analysis.summary import FunctionSummary, RunSummary
 from gpuflow.analysis.vocabulary import memory_words, peak_quality, peak_words, percent, wait_words
 from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
 
@@ -31,7 +30,7 @@ class Sheet:
         return Sheet([self.headings[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
 
 
-def function_sheet(summary: Summary, most_rows: int) -> Sheet:
+def function_sheet(summary: RunSummary, most_rows: int) -> Sheet:
     is_mixed = len({function.backend for function in summary.functions} - {None}) > 1
     return Sheet.of([_function_cells(function, is_mixed) for function in summary.functions[:most_rows]])
 
@@ -60,7 +59,7 @@ def _function_cells(function: FunctionSummary, is_mixed: bool) -> dict[str, str 
     }
 
 
-def device_sheet(summary: Summary) -> Sheet:
+def device_sheet(summary: RunSummary) -> Sheet:
     return Sheet.of(
         [
             {
@@ -80,7 +79,7 @@ def device_sheet(summary: Summary) -> Sheet:
     )
 
 
-def wait_sheet(summary: Summary) -> Sheet:
+def wait_sheet(summary: RunSummary) -> Sheet:
     return Sheet.of(
         [
             {

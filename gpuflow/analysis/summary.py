@@ -1,18 +1,69 @@
-"""What `gpuflow show` prints, and the report builds on."""
+"""A run by function, by device and by wait reason: what `gpuflow show` prints, and the report builds on."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from gpuflow.analysis import vocabulary
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import highest, total
-from gpuflow.analysis.functions import FunctionSummary, by_function
-from gpuflow.analysis.occupancy import DeviceUse, by_device
-from gpuflow.analysis.recorded import RecordedRun
+from gpuflow.analysis.columns import Floats, highest, mean, quantiles, ratio, total, whole
+from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.runs import RunInfo
+from gpuflow.records import Row
 
 
 @dataclass(frozen=True)
-class Wait:
+class FunctionSummary:
+    """Medians and percentiles are of the attempts that finished. Counts, sums and the highest peak are of all."""
+
+    function: str
+    backend: str | None
+    attempts: int
+    statuses: dict[str, int]
+    failed: int
+    restarted: int
+    total_s: float | None
+    median_s: float | None
+    median_wait_s: float | None
+    mean_concurrency: float | None
+    median_peak_bytes: int | None
+    p99_peak_bytes: int | None
+    max_peak_bytes: int | None
+    #: The attempt with the highest peak was stopped, or only sampled, so it may have needed more.
+    max_peak_is_lower_bound: bool
+    #: Attempts that have both a prediction and a peak.
+    predicted: int
+    too_low: int
+    worst_shortfall_bytes: int | None
+    energy_j: float | None
+    #: Attempts by method, with "none" for those that were not measured.
+    peak_methods: dict[str, int]
+    energy_methods: dict[str, int]
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    device_id: str
+    backend: str | None
+    model: str | None
+    host: str | None
+    capacity_bytes: int | None
+    attempts: int
+    #: For how long it had a worker, and in how much of that it had no task. From the attempts' own times.
+    allocated_s: float | None
+    idle_s: float | None
+    most_running: int | None
+    #: The rest are from samples. `unused_byte_s` is the part of `leased_byte_s` that the tasks did not hold.
+    max_used_bytes: int | None
+    leased_byte_s: float | None
+    unused_byte_s: float | None
+    mean_utilisation: float | None
+    energy_j: float | None
+    idle_energy_j: float | None
+
+
+@dataclass(frozen=True)
+class WaitSummary:
     """The attempts that one thing held back last. Each one's whole wait is counted."""
 
     reason: str
@@ -22,23 +73,24 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Summary:
+class RunSummary:
     run: RunInfo
     attempts: int
     failed: int
     restarted: int
     functions: list[FunctionSummary]
-    devices: list[DeviceUse]
-    waits: list[Wait]
+    devices: list[DeviceSummary]
+    waits: list[WaitSummary]
     #: A sentence for each sort of figure, on how it was measured.
     methods: dict[str, str]
     #: What a reader must know before trusting the figures, and the warnings of the run itself.
     notes: list[str]
 
 
-def summarise(run: RecordedRun) -> Summary:
-    functions, devices = by_function(run.attempts), by_device(run)
-    return Summary(
+def summarise(run: RecordedRun) -> RunSummary:
+    functions = by_function(run.attempts)
+    devices = [_device_summary(run, device) for device in run.devices.values()]
+    return RunSummary(
         run=run.info,
         attempts=len(run.attempts),
         failed=sum(function.failed for function in functions),
@@ -51,17 +103,118 @@ def summarise(run: RecordedRun) -> Summary:
     )
 
 
-def _waits(attempts: Attempts) -> list[Wait]:
+def by_function(attempts: Attempts) -> list[FunctionSummary]:
+    """The longest-running first."""
+    summaries = [_function_summary(*group) for group in attempts.by_function()]
+    return sorted(summaries, key=lambda summary: (-(summary.total_s or 0), -summary.attempts, summary.function))
+
+
+def _function_summary(function: str, backend: str | None, attempts: Attempts) -> FunctionSummary:
+    is_ok = attempts.status.is_in("ok")
+    median_peak_bytes, p99_peak_bytes = quantiles(attempts.peak_bytes[is_ok], 0.5, 0.99)
+    max_peak_bytes = highest(attempts.peak_bytes)
+    shortfall_bytes = attempts.peak_bytes - attempts.predicted_bytes
+    return FunctionSummary(
+        function=function,
+        backend=backend,
+        attempts=len(attempts),
+        statuses=_by_name(attempts.status.counts()),
+        failed=int(attempts.has_failed.sum()),
+        restarted=int(attempts.status.is_in("restarted").sum()),
+        total_s=total(attempts.duration_s),
+        median_s=quantiles(attempts.duration_s[is_ok], 0.5)[0],
+        median_wait_s=quantiles(attempts.waited_s[is_ok], 0.5)[0],
+        mean_concurrency=mean(attempts.concurrency),
+        median_peak_bytes=whole(median_peak_bytes),
+        p99_peak_bytes=whole(p99_peak_bytes),
+        max_peak_bytes=whole(max_peak_bytes),
+        max_peak_is_lower_bound=bool(attempts.peak_is_lower_bound[attempts.peak_bytes == max_peak_bytes].any()),
+        predicted=int((~np.isnan(shortfall_bytes)).sum()),
+        too_low=int(attempts.is_too_low.sum()),
+        worst_shortfall_bytes=whole(highest(shortfall_bytes[attempts.is_too_low])),
+        energy_j=total(attempts.energy_j),
+        peak_methods=_by_name(attempts.peak_method.counts()),
+        energy_methods=_by_name(attempts.energy_method.counts()),
+    )
+
+
+def _by_name(counts: dict[str | None, int]) -> dict[str, int]:
+    return {name or "none": count for name, count in counts.items()}
+
+
+def _device_summary(run: RecordedRun, device: Row) -> DeviceSummary:
+    rows = run.positions_on(device["device_id"])
+    starts_s, ends_s = run.attempts.started_at[rows], run.held_until_s[rows]
+    is_timed = ends_s >= starts_s
+    busy_s, most_running = _busy(starts_s[is_timed], ends_s[is_timed])
+    # An import may hold only some of a device's work, and a live store lacks the attempts that are still running.
+    is_complete = not run.info.is_imported and run.info.state != "running"
+    allocated_s = None if run.info.is_imported else _allocated_s(run, device["device_id"])
+
+    samples = run.samples_of(device["device_id"])
+    # An idle device is sampled only when something changes, so each sample holds until the next.
+    spans_s = np.diff(samples["time"], append=samples["time"][-1:])
+    leased_bytes = samples["leased_bytes"] if run.info.was_placed else np.full_like(spans_s, np.nan)
+    held_bytes = np.maximum(samples["used_bytes"] - np.nan_to_num(samples["resident_bytes"]), 0)
+    utilisation = samples["utilisation"]
+    return DeviceSummary(
+        device_id=device["device_id"],
+        backend=device["backend"],
+        model=device["model"],
+        host=device["host"],
+        capacity_bytes=device["capacity_bytes"],
+        attempts=len(rows),
+        allocated_s=allocated_s,
+        idle_s=max(allocated_s - busy_s, 0) if is_complete and allocated_s is not None else None,
+        most_running=most_running if is_timed.any() or not len(rows) else None,
+        max_used_bytes=whole(highest(samples["used_bytes"])),
+        leased_byte_s=total(np.where(np.isnan(held_bytes), np.nan, leased_bytes) * spans_s),
+        unused_byte_s=total(np.maximum(leased_bytes - held_bytes, 0) * spans_s),
+        mean_utilisation=ratio(total(utilisation * spans_s), total(spans_s[~np.isnan(utilisation)])),
+        energy_j=total(samples["energy_j"]),
+        idle_energy_j=total(samples["idle_energy_j"]),
+    )
+
+
+def _busy(starts_s: Floats, ends_s: Floats) -> tuple[float, int]:
+    """The time in which any of the spans ran, and the most that ran at once."""
+    starts_s, ends_s = np.sort(starts_s), np.sort(ends_s)
+    if not len(starts_s):
+        return 0.0, 0
+    gaps_s = np.maximum(starts_s[1:] - ends_s[:-1], 0).sum()
+    running = np.arange(1, len(starts_s) + 1) - np.searchsorted(ends_s, starts_s, side="right")
+    return float(ends_s[-1] - starts_s[0] - gaps_s), max(int(running.max()), 1)
+
+
+def _allocated_s(run: RecordedRun, device_id: str) -> float | None:
+    events = run.worker_events.get(device_id)
+    if run.info.elapsed_s is None or not events:
+        return run.info.elapsed_s
+    workers: set[str] = set()
+    allocated_s, since_s = 0.0, run.start_s
+    for event in events:
+        at_s = min(max(event["time"].timestamp(), run.start_s), run.end_s)
+        if workers:
+            allocated_s += at_s - since_s
+        since_s = at_s
+        if event["event"] == "worker_joined":
+            workers.add(event["worker"])
+        else:
+            workers.discard(event["worker"])
+    return allocated_s + (run.end_s - since_s if workers else 0)
+
+
+def _waits(attempts: Attempts) -> list[WaitSummary]:
     waited_s = attempts.waited_s
     waits = [
-        Wait(reason, len(rows), total(waited_s[rows]), highest(waited_s[rows]))
+        WaitSummary(reason, len(rows), total(waited_s[rows]), highest(waited_s[rows]))
         for reason, rows in attempts.wait_reason.groups()
         if reason
     ]
     return sorted(waits, key=lambda wait: -(wait.total_s or 0))
 
 
-def _methods(run: RecordedRun, devices: list[DeviceUse]) -> dict[str, str]:
+def _methods(run: RecordedRun, devices: list[DeviceSummary]) -> dict[str, str]:
     attempts, methods = run.attempts, {}
     if len(attempts):
         whose = vocabulary.memory_words(attempts.backend.counts())

@@ -12,6 +12,7 @@ from gpuflow.cli.options import json_option, store_option
 from gpuflow.cli.output import cut_title, print_json, print_line, print_table
 from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
 
+#: About a screen for each table. --json has the rest.
 _ROWS_SHOWN = 40
 
 

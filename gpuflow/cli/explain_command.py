@@ -4,13 +4,14 @@ from dataclasses import asdict
 
 import click
 
-from gpuflow.analysis.explanation import Company, Explained, explain
+from gpuflow.analysis.explanation import ExplainedAttempt, RecordedCoTenants, explain
 from gpuflow.analysis.vocabulary import counted, peak_words, shortened
 from gpuflow.cli.options import json_option, run_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.units import format_seconds, format_size
 
-_OTHERS_SHOWN = 6
+#: What fits a screen, and a column of it. --json has the rest.
+_CO_TENANTS_SHOWN = 6
 _LONGEST_KEY = 44
 
 
@@ -46,7 +47,7 @@ def main(task: str | None, store: str, run: str | None, as_json: bool) -> None:
             _print_attempt(attempt)
 
 
-def _print_attempt(explained: Explained) -> None:
+def _print_attempt(explained: ExplainedAttempt) -> None:
     attempt = explained.attempt
     print_line(f"  Attempt {attempt['attempt'] or 1} ({attempt['attempt_id']})")
     for sentence in explained.story:
@@ -57,16 +58,16 @@ def _print_attempt(explained: Explained) -> None:
             f"{format_size(sample.capacity_bytes)} were used, {format_size(sample.resident_bytes)} by stored results."
         )
     if explained.ahead and explained.ahead.count:
-        _print_company(explained.ahead, "had the device while it waited")
+        _print_co_tenants(explained.ahead, "had the device while it waited")
     if explained.beside and explained.beside.count:
-        _print_company(explained.beside, "shared its device")
+        _print_co_tenants(explained.beside, "shared its device")
     elif explained.beside:
         print_line("    No other recorded attempt shared its device.")
 
 
-def _print_company(company: Company, what_they_did: str) -> None:
-    cut = f"; the {_OTHERS_SHOWN} largest" if company.count > _OTHERS_SHOWN else ""
-    print_line(f"    {counted(company.count, 'attempt')} {what_they_did}{cut}:")
+def _print_co_tenants(co_tenants: RecordedCoTenants, what_they_did: str) -> None:
+    cut = f"; the {_CO_TENANTS_SHOWN} largest" if co_tenants.count > _CO_TENANTS_SHOWN else ""
+    print_line(f"    {counted(co_tenants.count, 'attempt')} {what_they_did}{cut}:")
     print_table(
         ["Task", "Function", "Overlap", "Lease", "Peak", "Status"],
         (
@@ -78,6 +79,6 @@ def _print_company(company: Company, what_they_did: str) -> None:
                 peak_words(other.peak_bytes, other.peak_is_lower_bound),
                 other.status,
             ]
-            for other in company.attempts[:_OTHERS_SHOWN]
+            for other in co_tenants.attempts[:_CO_TENANTS_SHOWN]
         ),
     )

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import click
 
+from gpuflow.analysis.exports.destination import check_destination, replacing
+from gpuflow.analysis.loader import RecordedRun
 from gpuflow.cli.options import run_option, store_option
 from gpuflow.cli.output import print_line
-from gpuflow.formats.exports.destination import check_destination, replacing
-from gpuflow.formats.exports.source import ExportedRun
 from gpuflow.records import SCHEMAS
-from gpuflow.store import read, resolve_run
 from gpuflow.store.layout import Layout
 
 _FORMAT_OF_SUFFIX = {".json": "prov", ".csv": "csv", ".zip": "crate"}
@@ -45,28 +44,24 @@ def main(store: str, run: str | None, form: str | None, table: str | None, outpu
         raise click.UsageError("say what to write with --format prov, crate or csv")
     if table and form != "csv":
         raise click.UsageError("--table goes with --format csv")
-    run_id = resolve_run(store, run)
+    recorded = RecordedRun.find(store, run)
     output = output and check_destination(output, Layout.existing(store).tables)
 
     if form == "csv":
-        from gpuflow.formats.exports.spreadsheet import write_csv
+        from gpuflow.analysis.exports.spreadsheet import write_csv
 
         with replacing(output) as file:
-            write_csv(read(store, table or "attempts", run=run_id), file)
+            write_csv(recorded.read(table or "attempts"), file)
     elif form == "prov":
-        from gpuflow.formats.exports.prov_json import write_prov
+        from gpuflow.analysis.exports.prov_json import write_prov
 
         with replacing(output) as file:
-            write_prov(_exported(store, run_id), file)
+            write_prov(recorded, file)
     elif output is None:
         raise click.UsageError("a crate needs -o, with a folder or a .zip file")
     else:
-        from gpuflow.formats.exports.crate import write_crate
+        from gpuflow.analysis.exports.crate import write_crate
 
-        write_crate(_exported(store, run_id), output)
+        write_crate(recorded, output)
     if output:
-        print_line(f"Wrote run {run_id} to {output}", stderr=True)
-
-
-def _exported(store: str, run_id: str) -> ExportedRun:
-    return ExportedRun(run_id, lambda table, columns: read(store, table, run=run_id, columns=columns))
+        print_line(f"Wrote run {recorded.run_id} to {output}", stderr=True)

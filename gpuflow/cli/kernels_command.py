@@ -4,13 +4,14 @@ from dataclasses import asdict
 
 import click
 
-from gpuflow.analysis.kernels import Characterisation, Pair, characterise
-from gpuflow.analysis.kernels.complementarity import short_name
+from gpuflow.analysis.kernel_pairs import SharingPair, short_name
+from gpuflow.analysis.kernels import Characterisation, characterise, run_with_kernels
 from gpuflow.analysis.vocabulary import counted, percent
 from gpuflow.cli.options import json_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.units import format_seconds
 
+#: About a screen for each table. --json has the rest.
 _KERNELS_SHOWN = 20
 _KERNELS_EXPLAINED = 5
 _PAIRS_SHOWN = 16
@@ -31,7 +32,7 @@ def main(store: str, run: str | None, as_json: bool) -> None:
     Each kernel gets a class for its type of computation, the level of memory that serves it, its efficiency and its
     occupancy. A dash means that the counters for a class were not measured.
     """
-    found = characterise(store, run)
+    found = characterise(run_with_kernels(store, run))
     if not found.kernels:
         subject = f"The store {store}" if run is None else f"Run {found.run_id}"
         print_line(
@@ -108,7 +109,7 @@ def _print_pairs(found: Characterisation) -> None:
         print_table(["First", "Second", "Gains", "Basis"], map(_pair_cells, pairs))
 
 
-def _pair_cells(pair: Pair) -> list[str]:
+def _pair_cells(pair: SharingPair) -> list[str]:
     gains = "yes" if pair.gains else "no"
     if pair.throughput is not None:
         gains += f": {pair.throughput:.2f} times the throughput"

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from gpuflow.analysis.lineage import Lineage, Step, trace
+from gpuflow.analysis.lineage import Lineage, LineageStep, trace
 from gpuflow.analysis.runs import RunInfo
 from gpuflow.analysis.vocabulary import counted, status_words, when
 from gpuflow.cli.options import json_option, run_option, store_option
@@ -12,6 +12,7 @@ from gpuflow.cli.output import cut_title, print_json, print_line, print_table
 from gpuflow.records import command_line
 from gpuflow.units import format_size
 
+#: About a screen for each table. --json has the rest.
 _STEPS_SHOWN = 40
 _PARAMETERS_SHOWN = 8
 _FILES_SHOWN = 30
@@ -74,7 +75,7 @@ def _print_result(found: Lineage) -> None:
     print_line()
 
 
-def _parameters(step: Step) -> str | None:
+def _parameters(step: LineageStep) -> str | None:
     pairs = [f"{name}={values}" for name, values in step.parameters.items()]
     if len(pairs) > _PARAMETERS_SHOWN:
         pairs[_PARAMETERS_SHOWN:] = [f"{len(pairs) - _PARAMETERS_SHOWN} more in --json"]

@@ -16,7 +16,9 @@ from rich.text import Text
 from gpuflow.units import UNKNOWN
 
 _CONTROL_CODES = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+#: A pipe has no width, and rich's 80 would fold the lines that people search.
 _PIPED_WIDTH = 200
+#: A run's id stays whole. A longer word, such as a path, may be split.
 _LONGEST_WORD = 20
 
 

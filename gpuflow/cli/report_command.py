@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from gpuflow.analysis.exports.destination import check_destination, replacing
 from gpuflow.cli.options import run_option, store_option
 from gpuflow.cli.output import print_line
-from gpuflow.formats.exports.destination import check_destination, replacing
 from gpuflow.store.layout import Layout
 
 

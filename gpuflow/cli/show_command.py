@@ -4,13 +4,14 @@ from dataclasses import asdict
 
 import click
 
-from gpuflow.analysis.recorded import RecordedRun
+from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.sheets import MEMORY_COLUMNS, TIME_COLUMNS, device_sheet, function_sheet, wait_sheet
 from gpuflow.analysis.summary import summarise
 from gpuflow.analysis.vocabulary import capitalised, counted, memory_words
 from gpuflow.cli.options import json_option, run_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 
+#: About a screen for each table. --json has the rest.
 _FUNCTIONS_SHOWN = 40
 
 
@@ -27,7 +28,7 @@ def main(store: str, run: str | None, as_json: bool) -> None:
 
     Medians and percentiles are of the attempts that finished. A dash is a figure that is unknown.
     """
-    summary = summarise(RecordedRun.load(store, run))
+    summary = summarise(RecordedRun.find(store, run))
     if as_json:
         print_json(asdict(summary))
         return

@@ -13,6 +13,7 @@ from gpuflow.simulation import Result
 from gpuflow.simulation.scenarios import POLICIES, Changes, Replay
 from gpuflow.units import format_seconds, format_size
 
+#: Thousands of tasks may fail, mostly with the same error.
 _ERRORS_LISTED = 5
 
 

@@ -1,6 +1,7 @@
 """Bokeh figures. Users' text goes only into tooltips: Bokeh would read it as TeX in a title or a label."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,7 @@ from bokeh.plotting import figure
 from bokeh.resources import Resources
 from markupsafe import Markup
 
-from gpuflow.analysis.columns import Floats, highest
-from gpuflow.analysis.memory_trace import MemoryTrace
+from gpuflow.analysis.columns import Floats, Positions, highest
 from gpuflow.analysis.vocabulary import memory_words
 
 COLOURS = {"used": "#2b6cb0", "leased": "#bcd7f2", "stored": "#9aa5b1", "capacity": "#c53030"}
@@ -19,19 +19,21 @@ COLOURS = {"used": "#2b6cb0", "leased": "#bcd7f2", "stored": "#9aa5b1", "capacit
 FARTHEST_CAPACITY = 10
 _FONT = "Inter, system-ui, sans-serif"
 _LABEL_COLOUR = "#52606d"
+#: A gap is this many times the usual time between samples.
+_GAP_STEPS = 4
 
 
-class Unit(NamedTuple):
+class AxisUnit(NamedTuple):
     name: str
     scale: float
 
 
-SECONDS = Unit("s", 1)
+SECONDS = AxisUnit("s", 1)
 
 
-def size_unit(largest_bytes: float | None) -> Unit:
-    units = (Unit("GB", 1e9), Unit("MB", 1e6), Unit("kB", 1e3))
-    return next((unit for unit in units if (largest_bytes or 1e7) >= 2 * unit.scale), Unit("B", 1))
+def size_unit(largest_bytes: float | None) -> AxisUnit:
+    units = (AxisUnit("GB", 1e9), AxisUnit("MB", 1e6), AxisUnit("kB", 1e3))
+    return next((unit for unit in units if (largest_bytes or 1e7) >= 2 * unit.scale), AxisUnit("B", 1))
 
 
 def embed(figures: Mapping[str, figure]) -> dict[str, object]:
@@ -66,7 +68,7 @@ def blank(x_label: str, y_label: str, *, height: int, tools: str = "xbox_zoom,xp
     return chart
 
 
-def over_time(y_label: str, time_unit: Unit, *, height: int = 220) -> figure:
+def over_time(y_label: str, time_unit: AxisUnit, *, height: int = 220) -> figure:
     return blank(
         f"time since the run began ({time_unit.name})",
         y_label,
@@ -76,7 +78,48 @@ def over_time(y_label: str, time_unit: Unit, *, height: int = 220) -> figure:
     )
 
 
-def memory_columns(trace: MemoryTrace, capacity_bytes: float | None, time_unit: Unit = SECONDS) -> dict[str, Floats]:
+@dataclass(frozen=True)
+class MemoryTrace:
+    times_s: Floats
+    used_bytes: Floats
+    #: Leases and stored results together, which is what the ledger holds against the capacity.
+    promised_bytes: Floats
+    resident_bytes: Floats
+    capacity_bytes: Floats
+
+    @classmethod
+    def from_samples(cls, times_s: Floats, columns: Mapping[str, Floats], *, most_points: int) -> "MemoryTrace":
+        """Where there are too many samples, each point is the highest of those it stands for, so no peak is lost."""
+        order, times_s = _held_across_gaps(times_s)
+        firsts = np.arange(len(order))
+        if len(order) > most_points:
+            firsts = np.unique(np.searchsorted(times_s, np.linspace(times_s[0], times_s[-1], most_points)))
+
+        def highest(values: Floats) -> Floats:
+            return np.fmax.reduceat(values[order], firsts)
+
+        return cls(
+            times_s=times_s[firsts],
+            used_bytes=highest(columns["used_bytes"]),
+            promised_bytes=highest(columns["leased_bytes"] + np.nan_to_num(columns["resident_bytes"])),
+            resident_bytes=highest(columns["resident_bytes"]),
+            capacity_bytes=highest(columns["capacity_bytes"]),
+        )
+
+
+def _held_across_gaps(times_s: Floats) -> tuple[Positions, Floats]:
+    """The samples to draw, and when. An idle device is not sampled, so the one before a gap is repeated at its end."""
+    order = np.argsort(times_s, kind="stable")
+    times_s = times_s[order]
+    steps_s = np.diff(times_s)
+    usual_s = float(np.median(steps_s)) if len(steps_s) else 0.0
+    gaps = np.flatnonzero(steps_s > _GAP_STEPS * usual_s)
+    return np.insert(order, gaps + 1, order[gaps]), np.insert(times_s, gaps + 1, times_s[gaps + 1] - usual_s)
+
+
+def memory_columns(
+    trace: MemoryTrace, capacity_bytes: float | None, time_unit: AxisUnit = SECONDS
+) -> dict[str, Floats]:
     scale = size_unit(capacity_bytes).scale
     most_bytes = highest(np.fmax(trace.promised_bytes, trace.used_bytes)) or np.inf
     is_in_view = trace.capacity_bytes <= FARTHEST_CAPACITY * most_bytes
@@ -90,7 +133,9 @@ def memory_columns(trace: MemoryTrace, capacity_bytes: float | None, time_unit: 
     }
 
 
-def memory(trace: MemoryTrace, capacity_bytes: float | None, backend: str | None, time_unit: Unit = SECONDS) -> figure:
+def memory(
+    trace: MemoryTrace, capacity_bytes: float | None, backend: str | None, time_unit: AxisUnit = SECONDS
+) -> figure:
     unit = size_unit(capacity_bytes)
     whose = memory_words([backend] if backend in ("cuda", "host") else [])
     chart = over_time(f"{whose} ({unit.name})", time_unit)

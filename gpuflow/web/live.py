@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from gpuflow.analysis.columns import known
-from gpuflow.analysis.memory_trace import SAMPLED_COLUMNS, MemoryTrace
+from gpuflow.analysis.loader import MEMORY_SAMPLES
 from gpuflow.records import Row
 from gpuflow.web import charts
+from gpuflow.web.charts import MemoryTrace
 from gpuflow.web.rendering import render
 
+#: The scheduler's process builds every chart's points each second.
 _MOST_CHARTS = 16
 _MOST_POINTS = 400
 
@@ -45,7 +47,7 @@ def _trace(device: Row, samples: Sequence[Row], now_s: float, elapsed_s: float) 
     """It ends with the device as it is now, so that the chart moves on while nothing is sampled."""
     own = [sample for sample in samples if sample["device_id"] == device["device_id"]]
     own = [*(own or [device | {"time": now_s - min(elapsed_s, 1)}]), device | {"time": now_s}]
-    columns = {name: np.array([sample.get(name) for sample in own], dtype=float) for name in SAMPLED_COLUMNS}
+    columns = {name: np.array([sample.get(name) for sample in own], dtype=float) for name in MEMORY_SAMPLES}
     times_s = np.array([sample["time"] for sample in own], dtype=float) - (now_s - elapsed_s)
     return MemoryTrace.from_samples(times_s, columns, most_points=_MOST_POINTS)
 

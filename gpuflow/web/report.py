@@ -9,14 +9,15 @@ from bokeh.plotting import figure
 from gpuflow.analysis import findings, sheets
 from gpuflow.analysis.columns import total
 from gpuflow.analysis.kernels import characterise
-from gpuflow.analysis.memory_trace import MemoryTrace
-from gpuflow.analysis.recorded import RecordedRun
-from gpuflow.analysis.summary import Summary, summarise
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.summary import RunSummary, summarise
 from gpuflow.errors import GpuflowWarning
 from gpuflow.store.layout import StorePath
 from gpuflow.web import charts, report_charts
+from gpuflow.web.charts import MemoryTrace
 from gpuflow.web.rendering import render
 
+#: However large the run, the page stays a few megabytes. A chart has about a point for each pixel.
 _MOST_DEVICES = 32
 _MOST_FUNCTIONS = 300
 _MOST_POINTS = 800
@@ -35,7 +36,7 @@ def report_html(store: StorePath, run: str | None = None) -> str:
 
 
 def _contents(store: StorePath, run_name: str | None) -> dict[str, Any]:
-    run = RecordedRun.load(store, run_name, also=findings.COLUMNS)
+    run = RecordedRun.find(store, run_name, also=findings.COLUMNS)
     summary = summarise(run)
     return {
         "summary": summary,
@@ -48,12 +49,12 @@ def _contents(store: StorePath, run_name: str | None) -> dict[str, Any]:
         "task_s": total(run.attempts.duration_s),
         "task_energy_j": total(run.attempts.energy_j),
         "device_energy_j": total(np.array([device.energy_j for device in summary.devices], dtype=float)),
-        "kernels": characterise(store, run.info.run_id),
+        "kernels": characterise(run),
         **_figures(run, summary),
     }
 
 
-def _figures(run: RecordedRun, summary: Summary) -> dict[str, Any]:
+def _figures(run: RecordedRun, summary: RunSummary) -> dict[str, Any]:
     attempts, unit = run.attempts, report_charts.time_unit(run.info.elapsed_s)
     palette = report_charts.Palette.of([function.function for function in summary.functions])
     figures: dict[str, figure] = {}

@@ -1,5 +1,6 @@
 """The report's own figures. However large the run, each holds a bounded number of marks."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,20 +8,22 @@ from typing import Any
 import numpy as np
 from bokeh.models import ColumnDataSource, FixedTicker, HoverTool, PlainText, Range1d
 from bokeh.plotting import figure
+from numpy.typing import NDArray
 
-from gpuflow.analysis import timeline
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import highest, known, lowest
-from gpuflow.analysis.recorded import RecordedRun
+from gpuflow.analysis.columns import Floats, highest, known, lowest
+from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.vocabulary import memory_words, peak_words, shortened
 from gpuflow.units import UNKNOWN, format_seconds, format_size
 from gpuflow.web import charts
-from gpuflow.web.charts import Unit
+from gpuflow.web.charts import AxisUnit
 
+#: Each mark carries the text of its tooltip, so these bound the page's size.
 MOST_BARS = 8000
 MOST_DOTS = 4000
-_STEPS = 600
 _LONGEST_TEXT = 80
+#: Points along a time axis: about one for every two pixels.
+_STEPS = 600
 #: Red is kept for trouble.
 _PALETTE = ("#2b6cb0", "#e69f00", "#2f9e77", "#9163c7", "#56b4e9", "#cc79a7", "#8c6d31", "#a3b83a")
 OTHERS_COLOUR, TROUBLE_COLOUR = "#b4bcc6", "#d62728"
@@ -42,19 +45,19 @@ class Palette:
         return [colours[code] for code in attempts.function.codes.tolist()]
 
 
-def time_unit(elapsed_s: float | None) -> Unit:
-    units = (Unit("h", 3600), Unit("min", 60))
+def time_unit(elapsed_s: float | None) -> AxisUnit:
+    units = (AxisUnit("h", 3600), AxisUnit("min", 60))
     return next((unit for unit in units if (elapsed_s or 0) >= 4 * unit.scale), charts.SECONDS)
 
 
-def task_bars(run: RecordedRun, timed: Attempts, palette: Palette, unit: Unit) -> figure:
+def task_bars(run: RecordedRun, timed: Attempts, palette: Palette, unit: AxisUnit) -> figure:
     """A bar for each attempt, in a band of lanes for each device."""
     starts_s, ends_s = timed.started_at - run.start_s, run.held_until_s[timed.positions] - run.start_s
     rows_of = dict(timed.device_id.groups())
     lanes, labels, borders = np.zeros(len(timed)), {}, [0]
     for device_id in [*run.devices, None]:
         if (rows := rows_of.get(device_id)) is not None:
-            lanes[rows] = borders[-1] + timeline.lanes(starts_s[rows], ends_s[rows])
+            lanes[rows] = borders[-1] + free_lanes(starts_s[rows], ends_s[rows])
             borders.append(int(lanes[rows].max()) + 2)
             labels[(borders[-2] + borders[-1]) / 2 - 1] = PlainText(text=shortened(device_id or "none", 18))
     chart = charts.over_time("device", unit, height=min(max(70 + 14 * borders[-1], 150), 640))
@@ -83,7 +86,7 @@ def task_bars(run: RecordedRun, timed: Attempts, palette: Palette, unit: Unit) -
     return chart
 
 
-def task_areas(run: RecordedRun, timed: Attempts, palette: Palette, unit: Unit) -> figure:
+def task_areas(run: RecordedRun, timed: Attempts, palette: Palette, unit: AxisUnit) -> figure:
     """For more attempts than could be told apart: how many of each function ran."""
     starts_s, ends_s = timed.started_at - run.start_s, run.held_until_s[timed.positions] - run.start_s
     edges_s = np.linspace(0, max(run.info.elapsed_s or 0, 1e-3), _STEPS + 1)
@@ -92,7 +95,7 @@ def task_areas(run: RecordedRun, timed: Attempts, palette: Palette, unit: Unit) 
     layers = [(colour, timed.function.is_in(name)) for name, colour in palette.colours.items()]
     below = np.zeros(_STEPS)
     for colour, rows in [*layers, (OTHERS_COLOUR, ~timed.function.is_in(*palette.colours))]:
-        above = below + timeline.mean_running(starts_s[rows], ends_s[rows], edges_s)
+        above = below + mean_running(starts_s[rows], ends_s[rows], edges_s)
         chart.varea(times, below, above, color=colour, fill_alpha=0.85)
         below = above
     has_trouble = np.histogram(ends_s[timed.has_failed | timed.status.is_in("restarted")], edges_s)[0] > 0
@@ -142,7 +145,7 @@ def predictions(predicted: Attempts, palette: Palette) -> figure:
     return chart
 
 
-def power(run: RecordedRun, device_id: str, unit: Unit) -> figure:
+def power(run: RecordedRun, device_id: str, unit: AxisUnit) -> figure:
     samples = run.samples_of(device_id)
     is_known = ~np.isnan(samples["power_w"])
     times_s, power_w = samples["time"][is_known] - run.start_s, samples["power_w"][is_known]
@@ -168,3 +171,27 @@ def _descriptions(attempts: Attempts) -> dict[str, list[str]]:
 def _hover(chart: figure, marks: Any, *columns: str) -> None:
     tooltips = [(column, f"@{column}") for column in columns]
     chart.add_tools(HoverTool(tooltips=tooltips, renderers=[marks], visible=False))
+
+
+def free_lanes(starts_s: Floats, ends_s: Floats) -> NDArray[np.int64]:
+    """For each span, the lowest lane that is free when it starts."""
+    assigned = np.zeros(len(starts_s), dtype=np.int64)
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for index in np.argsort(starts_s, kind="stable").tolist():
+        while busy and busy[0][0] <= starts_s[index]:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        assigned[index] = lane = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, (ends_s[index], lane))
+    return assigned
+
+
+def mean_running(starts_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:
+    """The mean number of spans that ran between each edge and the next."""
+
+    def time_since(moments_s: Floats) -> Floats:
+        moments_s = np.sort(moments_s)
+        passed = np.searchsorted(moments_s, edges_s)
+        return np.asarray(passed * edges_s - np.append(0, np.cumsum(moments_s))[passed])
+
+    return np.maximum(np.diff(time_since(starts_s) - time_since(ends_s)) / np.diff(edges_s), 0)

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.analysis.kernels.classes import classify
+from gpuflow.analysis.kernel_classes import classify
 
 
 def classes(theoretical_occupancy=None, **counters):

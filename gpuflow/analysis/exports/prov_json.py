@@ -9,24 +9,29 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import IO, Any, TextIO
 from urllib.parse import quote
 
 from prov.model import PROV, ProvDocument
 
-from gpuflow.formats.exports.source import FIGURES, ExportedRun, files_of, in_batches, name_for
+from gpuflow.analysis.exports import DESCRIBED_COLUMNS, FIGURES, name_for
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.provenance import FileVersion, WriteIndex, files_of
 from gpuflow.records import Row, command_line, known_members
 
 TERMS = "urn:gpuflow:terms:"
+#: An attempt makes about ten records, so a batch takes some tens of megabytes.
+BATCH_ROWS = 2000
 _RUN = "run:run"
 _DEVICE_FACTS = ("backend", "uuid", "model", "capacity_bytes", "total_bytes", "driver", "compute_capability", "host")
 
 
-def write_prov(run: ExportedRun, file: TextIO) -> None:
+def write_prov(run: RecordedRun, file: TextIO) -> None:
     prefixes: dict[str, str] = {}
     with ExitStack() as stack:
         sections: dict[str, IO[str]] = {}
-        for number, document in enumerate(_Builder(run).documents()):
+        for number, document in enumerate(_ProvBuilder(run).documents()):
             content = json.loads(document.serialize(format="json") or "{}")
             prefixes.update(content.pop("prefix"))
             for name, records in content.items():
@@ -51,18 +56,20 @@ def _lines(records: Mapping[str, Any], batch: int) -> Iterator[str]:
         yield f"{json.dumps(unique)}: {json.dumps(record)}"
 
 
-class _Builder:
-    def __init__(self, run: ExportedRun) -> None:
+class _ProvBuilder:
+    def __init__(self, run: RecordedRun) -> None:
         self._run = run
+        self._attempts = run.read("attempts", DESCRIBED_COLUMNS)
+        self._writes = WriteIndex(self._attempts)
         self._declared: set[str] = set()
         self._document = self._new_document()
 
     def documents(self) -> Iterator[ProvDocument]:
         self._add_run()
         yield self._document
-        for attempts in in_batches(self._run.attempts):
+        for start in range(0, len(self._attempts), BATCH_ROWS):
             self._document = self._new_document()
-            for attempt in attempts:
+            for attempt in self._attempts.slice(start, BATCH_ROWS).to_pylist():
                 self._add_attempt(attempt)
             yield self._document
 
@@ -83,7 +90,7 @@ class _Builder:
             facts = {"sha256": row["script_hash"], "git_commit": row["git_commit"], "git_dirty": extra.get("git_dirty")}
             document.entity("run:script", self._attributes("Script", extra.get("script"), facts))
             document.used(_RUN, "run:script")
-        for device in self._run.read("devices", None).to_pylist():
+        for device in self._run.read("devices").to_pylist():
             self._agent("Device", device["device_id"], {name: device[name] for name in _DEVICE_FACTS})
 
     def _add_attempt(self, attempt: Row) -> None:
@@ -99,7 +106,7 @@ class _Builder:
             document.wasAssociatedWith(activity, device)
         for dependency in filter(None, attempt["dependencies"] or ()):
             document.used(activity, _identifier("result", dependency))
-        for file in self._run.inputs_of(attempt):
+        for file in self._writes.inputs_of(attempt):
             document.used(activity, self._file(file))
         if attempt["status"] == "ok":
             result = _identifier("result", attempt["attempt_id"])
@@ -115,10 +122,10 @@ class _Builder:
             self._document.entity(identifier, [*attributes, ("prov:type", PROV["Plan"])])
         return identifier
 
-    def _file(self, file: Row) -> str:
-        identifier = f"run:file-{name_for(*file.values())}"
+    def _file(self, file: FileVersion) -> str:
+        identifier = f"run:file-{name_for(file.path, file.size, file.mtime)}"
         if self._is_new(identifier):
-            self._document.entity(identifier, self._attributes("File", file["path"], file))
+            self._document.entity(identifier, self._attributes("File", file.path, asdict(file)))
         return identifier
 
     def _agent(self, sort: str, name: str | None, facts: Row) -> str | None:

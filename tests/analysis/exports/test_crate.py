@@ -6,7 +6,7 @@ import sys
 import pytest
 from rocrate.rocrate import ROCrate
 
-from gpuflow.formats.exports import crate as crate_module
+from gpuflow.analysis.exports import crate as crate_module
 from tests.analysis.stores import attempt, file, refusal, words, write_eventful_run, write_run
 from tests.web.snapshots import MARKUP
 

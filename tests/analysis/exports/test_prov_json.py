@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 from prov.model import ProvActivity, ProvAgent, ProvDocument, ProvEntity, ProvGeneration, ProvUsage
 
-from gpuflow.formats.exports import source
+from gpuflow.analysis.exports import prov_json
 from tests.analysis.stores import MB, attempt, file, invoke, write_eventful_run, write_run
 from tests.web.snapshots import MARKUP
 
@@ -43,12 +43,12 @@ def test_prov_reads_the_graph_back(tmp_path):
 def test_batches_join_into_the_same_document(tmp_path, monkeypatch):
     write_eventful_run(tmp_path)
     whole = exported(tmp_path)
-    monkeypatch.setattr(source, "BATCH_ROWS", 2)
+    monkeypatch.setattr(prov_json, "BATCH_ROWS", 2)
     joined = exported(tmp_path)
     assert joined == whole and len(joined.records) == len(whole.records)
 
 
 def test_a_file_that_was_touched_after_it_was_written_still_links_two_jobs(tmp_path):
-    jobs = [attempt("a", output_files=[file("/mid", mtime=1)]), attempt("b", input_files=[file("/mid", mtime=2)])]
-    write_run(tmp_path, "r", jobs)
+    writer = attempt("a", output_files=[file("/mid", mtime=1)])
+    write_run(tmp_path, "r", [writer, attempt("b", start=3, end=4, input_files=[file("/mid", mtime=2)])])
     assert [entity.label for entity in exported(tmp_path).get_records(ProvEntity)].count("/mid") == 1

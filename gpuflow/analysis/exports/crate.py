@@ -20,10 +20,12 @@ import pyarrow.compute as pc
 from rocrate.model import ContextEntity
 from rocrate.rocrate import ROCrate
 
+from gpuflow.analysis.exports import DESCRIBED_COLUMNS, FIGURES, name_for
+from gpuflow.analysis.exports.destination import as_write_error, replacing, staged
+from gpuflow.analysis.exports.spreadsheet import write_csv
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.provenance import FileVersion, WriteIndex, files_of
 from gpuflow.errors import InputError
-from gpuflow.formats.exports.destination import as_write_error, replacing, staged
-from gpuflow.formats.exports.source import FIGURES, ExportedRun, files_of, name_for
-from gpuflow.formats.exports.spreadsheet import write_csv
 from gpuflow.records import ORDERLY_OUTCOMES, SCHEMAS, Row, command_line, known_members
 
 #: Tools load a crate's metadata whole. attempts.csv has every attempt.
@@ -35,7 +37,7 @@ _COMPLETED, _FAILED = "http://schema.org/CompletedActionStatus", "http://schema.
 _OWN_FILES = {METADATA, *(f"{table}.csv" for table in SCHEMAS)}
 
 
-def write_crate(run: ExportedRun, path: Path) -> None:
+def write_crate(run: RecordedRun, path: Path) -> None:
     """To a folder, or to a zip file if `path` is named like one."""
     is_zip = path.suffix.lower() == ".zip"
     with as_write_error(path), tempfile.TemporaryDirectory() as scratch:
@@ -52,20 +54,22 @@ def write_crate(run: ExportedRun, path: Path) -> None:
                 shutil.move(Path(scratch, name), path / name)
 
 
-def _write_files(run: ExportedRun, folder: Path) -> None:
-    builder = _Builder(run)
+def _write_files(run: RecordedRun, folder: Path) -> None:
+    builder = _CrateBuilder(run)
     for table in SCHEMAS:
         with replacing(path := folder / f"{table}.csv") as file:
-            write_csv(run.read(table, None), file)
+            write_csv(run.read(table), file)
         builder.add_table(table, path)
     builder.add_actions()
     with replacing(folder / METADATA) as file:
         json.dump(builder.metadata(), file, indent=1, ensure_ascii=False)
 
 
-class _Builder:
-    def __init__(self, run: ExportedRun) -> None:
+class _CrateBuilder:
+    def __init__(self, run: RecordedRun) -> None:
         self._run = run
+        self._attempts = run.read("attempts", DESCRIBED_COLUMNS)
+        self._writes = WriteIndex(self._attempts)
         self._crate = crate = ROCrate(version="1.1")  # on which this version of the profile is based
         crate.name = f"gpuflow run {run.row['name'] or run.run_id}"
         crate.license = "No licence is stated. Ask whoever made this run."
@@ -78,9 +82,9 @@ class _Builder:
         self._crate.add_file(path, properties=properties | {"contentSize": str(path.stat().st_size)})
 
     def add_actions(self) -> None:
-        run, attempts = self._run, _most_telling(self._run.attempts).to_pylist()
-        self._crate.description = f"The provenance of run {run.run_id}, with {len(run.attempts):,} attempts at tasks."
-        if len(attempts) < len(run.attempts):
+        count, attempts = len(self._attempts), _most_telling(self._attempts).to_pylist()
+        self._crate.description = f"The provenance of run {self._run.run_id}, with {count:,} attempts at tasks."
+        if len(attempts) < count:
             self._crate.description += f" {len(attempts):,} are described as actions, and attempts.csv has all."
         results = {each["attempt_id"]: self._result(each) for each in attempts if each["status"] == "ok"}
         actions = [self._run_action(), *(self._attempt_action(attempt, results) for attempt in attempts)]
@@ -138,7 +142,7 @@ class _Builder:
             endTime=_time(attempt["ended_at"]),
             actionStatus=attempt["status"] and {"@id": _COMPLETED if is_ok else _FAILED},
             error=None if is_ok else attempt["error"] or attempt["status"],
-            object=[*dependencies, *map(self._file, self._run.inputs_of(attempt)), *parameters],
+            object=[*dependencies, *map(self._file, self._writes.inputs_of(attempt)), *parameters],
             result=[*([self._result(attempt)] if is_ok else []), *map(self._file, files_of(attempt, "output_files"))],
             additionalProperty=self._values((name, attempt[name]) for name in ("device_id", *FIGURES)),
         )
@@ -147,9 +151,9 @@ class _Builder:
         name, size = f"The result of {attempt['key'] or attempt['attempt_id']}", _text(attempt["output_bytes"])
         return self._add(f"#result-{name_for(attempt['attempt_id'])}", "CreativeWork", name=name, contentSize=size)
 
-    def _file(self, file: Row) -> ContextEntity:
-        facts = {"name": file["path"], "contentSize": _text(file["size"]), "dateModified": _time(file["mtime"])}
-        return self._add(f"#file-{name_for(*file.values())}", "CreativeWork", **facts)
+    def _file(self, file: FileVersion) -> ContextEntity:
+        facts = {"name": file.path, "contentSize": _text(file.size), "dateModified": _time(file.mtime)}
+        return self._add(f"#file-{name_for(file.path, file.size, file.mtime)}", "CreativeWork", **facts)
 
     def _values(self, pairs: Iterable[tuple[str, object]]) -> list[ContextEntity]:
         return [

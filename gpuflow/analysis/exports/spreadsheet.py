@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+#: Rows become Python objects only so many at a time, as a run may have millions.
 _BATCH_ROWS = 8192
 #: What makes a spreadsheet read a cell as a formula; and the mark itself, so that it can always be taken off again.
 _FORMULA = re.compile(r"['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")

@@ -1,38 +1,67 @@
-"""One run, read from a store."""
+"""The one loader of a run. Every question and every export reads a run through `RecordedRun`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import Floats, Labels, Mask, Positions, floats
-from gpuflow.analysis.memory_trace import SAMPLED_COLUMNS
+from gpuflow.analysis.columns import Floats, Labels, Mask, Positions, floats, scan
 from gpuflow.analysis.runs import RunIndex, RunInfo, events_named
-from gpuflow.analysis.scanning import scan
 from gpuflow.records import DEVICES, Row, json_object
 from gpuflow.store import read, resolve_run
 from gpuflow.store.layout import StorePath
 
-_SAMPLED = ("time", *SAMPLED_COLUMNS, "power_w", "utilisation", "energy_j", "idle_energy_j")
+#: The columns of `samples` that describe a device's memory.
+MEMORY_SAMPLES = ("used_bytes", "leased_bytes", "resident_bytes", "capacity_bytes")
+_SAMPLED = ("time", *MEMORY_SAMPLES, "power_w", "utilisation", "energy_j", "idle_energy_j")
 
 
 @dataclass(frozen=True)
 class RecordedRun:
+    """Each part is read when a question first asks for it, and then kept."""
+
     store: StorePath
-    info: RunInfo
-    attempts: Attempts
-    events: pa.Table
+    run_id: str
+    #: The columns of `attempts.table`. They are named in advance: a second read of a live store has other rows.
+    also: Sequence[str] = ()
 
     @classmethod
-    def load(cls, store: StorePath, run: str | None = None, also: Sequence[str] = ()) -> "RecordedRun":
-        """`run` is an id, its start, or None for the latest. `also` names more columns of `attempts`."""
-        run_id = resolve_run(store, run)
-        attempts = Attempts.load(store, run_id, also)
-        info = RunIndex(store).info(run_id, attempts.ready_at, attempts.started_at, attempts.ended_at)
-        return cls(store, info, attempts, read(store, "events", run=run_id))
+    def find(cls, store: StorePath, run: str | None = None, also: Sequence[str] = ()) -> "RecordedRun":
+        """`run` is an id, its start, or None for the latest."""
+        return cls(store, resolve_run(store, run), also)
+
+    def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+        """The run's rows as they are stored now, for a question that needs none of the figures in `attempts`."""
+        return read(self.store, table, run=self.run_id, columns=columns)
+
+    @cached_property
+    def attempts(self) -> Attempts:
+        return Attempts.load(self.store, self.run_id, self.also)
+
+    @cached_property
+    def _index(self) -> RunIndex:
+        return RunIndex(self.store)
+
+    @cached_property
+    def info(self) -> RunInfo:
+        # The index first, so that a run which ends meanwhile is not called whole while some attempts are missing.
+        index = self._index
+        return index.info(self.run_id, self.attempts.ready_at, self.attempts.started_at, self.attempts.ended_at)
+
+    @property
+    def row(self) -> Row:
+        """Of `runs`, as it is stored."""
+        return self._index.row(self.run_id)
+
+    @property
+    def end(self) -> tuple[datetime | None, str | None]:
+        """The time and the outcome that were recorded, if any were."""
+        event = self._index.ends.get(self.run_id)
+        return (event["time"], json_object(event["extra"]).get("outcome")) if event else (None, None)
 
     @property
     def start_s(self) -> float:
@@ -42,13 +71,26 @@ class RecordedRun:
     def end_s(self) -> float:
         return self.start_s + (self.info.elapsed_s or 0)
 
+    @cached_property
+    def _events(self) -> pa.Table:
+        return self.read("events")
+
     def events_named(self, *names: str) -> list[Row]:
-        return events_named(self.events, *names)
+        return events_named(self._events, *names)
+
+    @cached_property
+    def worker_events(self) -> dict[str, list[Row]]:
+        """By device, its workers' joining and leaving, in order of time."""
+        timed = (event for event in self.events_named("worker_joined", "worker_left") if event["time"])
+        by_device: dict[str, list[Row]] = {}
+        for event in sorted(timed, key=lambda event: event["time"]):
+            by_device.setdefault(event["device_id"], []).append(event)
+        return by_device
 
     @cached_property
     def devices(self) -> dict[str, Row]:
         """With those that only its attempts name."""
-        rows = {row["device_id"]: row for row in read(self.store, "devices", run=self.info.run_id).to_pylist()}
+        rows = {row["device_id"]: row for row in self.read("devices").to_pylist()}
         for device_id, positions in self._attempts_by_device.items():
             backend = self.attempts.backend.at(positions[0])
             rows.setdefault(device_id, dict.fromkeys(DEVICES.names) | {"device_id": device_id, "backend": backend})
@@ -58,7 +100,7 @@ class RecordedRun:
     @cached_property
     def _samples(self) -> tuple[dict[str, Floats], dict[str | None, Positions]]:
         """Columns by name, and each device's rows in order of time."""
-        stored = scan(self.store, "samples", self.info.run_id, ["device_id", *_SAMPLED], encoded=["device_id"])
+        stored = scan(self.store, "samples", self.run_id, ["device_id", *_SAMPLED], encoded=["device_id"])
         columns = {name: floats(stored.pop(name)) for name in _SAMPLED}
         rows_of = {}
         for device_id, rows in Labels.of(stored["device_id"]).groups():
@@ -101,10 +143,9 @@ class RecordedRun:
         is_open: Mask = np.isnan(until_s) & attempts.status.is_in("lost")
         if is_open.any():
             until_s[is_open] = self.end_s
-            departures = [event for event in self.events_named("worker_left") if event["time"]]
-            for event in departures:
-                left_s = event["time"].timestamp()
-                rows = self.positions_on(event["device_id"])
-                rows = rows[is_open[rows] & (attempts.started_at[rows] <= left_s)]
-                until_s[rows] = np.minimum(until_s[rows], left_s)
+            for device_id, events in self.worker_events.items():
+                on_device = self.positions_on(device_id)
+                for left_s in (event["time"].timestamp() for event in events if event["event"] == "worker_left"):
+                    rows = on_device[is_open[on_device] & (attempts.started_at[on_device] <= left_s)]
+                    until_s[rows] = np.minimum(until_s[rows], left_s)
         return until_s
