@@ -7,14 +7,20 @@ import sys
 import sysconfig
 import threading
 import traceback
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuflow.errors import InputError
+from gpuflow.signals import handle_sigterm
 
+#: A file of data that is named by mistake is refused before it fills the memory.
 _LARGEST_SCRIPT_BYTES = 50 * 10**6
+#: Long enough for the main thread to leave the hook that asks for the repeat.
+_REPEAT_AFTER_S = 0.1
 
 
 class Terminated(KeyboardInterrupt):
@@ -50,8 +56,8 @@ def run_script(script: Script) -> BaseException | None:
     main.__file__ = str(script.path.absolute())
     sys.argv = [str(script.path), *script.arguments]
     sys.path.insert(0, str(script.path.resolve().parent))
-    signal.signal(signal.SIGTERM, _raise_terminated)
-    os.register_at_fork(after_in_child=_restore_sigterm)
+    handle_sigterm(_raise_terminated)
+    sys.unraisablehook = partial(_repeat_dropped_sigterm, sys.unraisablehook)
     ending = None
     try:
         try:
@@ -93,9 +99,15 @@ def _raise_terminated(number: int, frame: FrameType | None) -> None:
     raise Terminated
 
 
-def _restore_sigterm() -> None:
-    if signal.getsignal(signal.SIGTERM) is _raise_terminated:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _repeat_dropped_sigterm(usual_hook: Callable[[Any], object], dropped: Any) -> None:
+    """Python drops what is raised within a fork hook or a finalizer, and the script would go on."""
+    if dropped.exc_type is not Terminated:
+        usual_hook(dropped)
+        return
+    handle_sigterm(_raise_terminated)
+    timer = threading.Timer(_REPEAT_AFTER_S, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
+    timer.daemon = True
+    timer.start()
 
 
 def _is_scripts_own(thread: threading.Thread) -> bool:

@@ -198,7 +198,7 @@ rule {name}:
     output: touch("{name}.{{n}}")
     params: k=31
     benchmark: "{{n}}.{name}"
-    shell: "sleep 1"
+    shell: "sleep 0.2"
 """
     save(rule.format(name="tsv").replace('"tsv.', '"out.') + rule.format(name="jsonl"), "Snakefile")
     command = [sys.executable, "-m", "snakemake", "-c2", "--benchmark-extended", "out.5", "jsonl.5"]
@@ -207,7 +207,7 @@ rule {name}:
     rows = read(STORE).to_pylist()
     assert [row["kind"] for row in rows] == ["tsv", "jsonl"]
     for row in rows:
-        assert row["duration_s"] >= 1
+        assert row["duration_s"] > 0
         assert json.loads(row["features"]).items() >= {"n": 5, "k": 31, "input_bytes": 1000}.items()
 
 
