@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import Any
 
 #: Each keeps a cache, a seed or threads for the whole process, and may be loaded long before it first allocates.
-_PER_PROCESS = ("torch", "jax", "tensorflow")
+_PER_PROCESS = ("torch", "jax", "tensorflow", "numba.cuda")
 #: The first that is set counts. PyTorch has read the second since 2.10.
 _TORCH_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _RELEASE_LOCK = "release_lock_on_cudamalloc"
