@@ -63,7 +63,7 @@ def _outstanding(dask_scheduler: Scheduler) -> dict[str, int]:
     ledger.validate()
     return {
         "leaked leases": len(ledger.leases),
-        "leaked tasks": len(plugin.placement.backlog),
+        "leaked tasks": len(plugin.placement.pending),
         "leaked bytes": sum(device.committed_bytes for device in ledger.devices.values()),
     }
 

@@ -1,13 +1,23 @@
 """The ledger and the policy: events in, decisions out. No I/O, no clock and no threads."""
 
-from gpuflow.placement.decisions import Decision, Fail, Grant, Grow, Refuse, Restart, Revoke, Spill, Trim, Warn
 from gpuflow.placement.engine import Placement
-from gpuflow.placement.ledger import Activity, Device, Hardware, Lease, Spillable, Worker
-from gpuflow.placement.work import Advisor, Estimate, Policy, Task
+from gpuflow.placement.events import Decision, Fail, Grant, Grow, Refuse, Restart, Revoke, Spill, Trim, Warn
+from gpuflow.placement.state import (
+    Activity,
+    Device,
+    Estimate,
+    Hardware,
+    Lease,
+    LeaseState,
+    Policy,
+    Spillable,
+    Task,
+    TaskPredictor,
+    Worker,
+)
 
 __all__ = [
     "Activity",
-    "Advisor",
     "Decision",
     "Device",
     "Estimate",
@@ -16,6 +26,7 @@ __all__ = [
     "Grow",
     "Hardware",
     "Lease",
+    "LeaseState",
     "Placement",
     "Policy",
     "Refuse",
@@ -24,6 +35,7 @@ __all__ = [
     "Spill",
     "Spillable",
     "Task",
+    "TaskPredictor",
     "Trim",
     "Warn",
     "Worker",

@@ -1,39 +1,55 @@
-"""Which ready task starts where."""
+"""Which pending task starts where, and which one reserves a device while others backfill."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow.errors import GpuflowError
-from gpuflow.placement import company, sizing
-from gpuflow.placement.backlog import Backlog, Queue
-from gpuflow.placement.choice import Choice
-from gpuflow.placement.decisions import Decision, Fail, Grant
-from gpuflow.placement.eligibility import allocations, could_hold, open_workers, refusal, ways_out
-from gpuflow.placement.ledger import Device, Lease, Ledger, Worker
-from gpuflow.placement.outlook import Claim
-from gpuflow.placement.relief import Prospect, Relief, too_large
-from gpuflow.placement.setbacks import Setbacks
+from gpuflow.placement.events import Decision, Fail, Grant
+from gpuflow.placement.filters import (
+    Filters,
+    allocations,
+    could_hold,
+    open_workers,
+    refusal,
+    too_large,
+    ways_out,
+)
+from gpuflow.placement.leases import LeaseSizer, probe_bytes
+from gpuflow.placement.queues import (
+    KindQueue,
+    PendingQueue,
+    Reservation,
+    WorkerIndex,
+)
+from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
+from gpuflow.placement.scoring import Scoring
 from gpuflow.placement.sharing import Sharing
-from gpuflow.placement.sizing import Request
-from gpuflow.placement.vacancies import Vacancies
-from gpuflow.placement.vetting import Vetting
-from gpuflow.placement.work import Advisor, Policy, Task
-from gpuflow.records import MemoryScope
+from gpuflow.placement.state import (
+    Device,
+    Lease,
+    Ledger,
+    Policy,
+    Task,
+    TaskPredictor,
+    Worker,
+)
 
 #: A round looks past this many blocked tasks of a queue for one that fits, or twice as many in all, and lets this many
-#: claim a device.
+#: reserve a device.
 _LOOKAHEAD = 48
-_MAX_CLAIMS = 4
+_MAX_RESERVATIONS = 4
+#: A task this much shorter than a blocked one may backfill where that one could not.
 _CLEARLY_SHORTER = 0.8
 #: Reasons that concern one task. Any other stops its whole queue.
 _OWN_REASONS = ("memory", "larger_task", "growth", "inputs", "resources")
 
 
 class _Bar(NamedTuple):
-    """What a blocked task asked for, as sized for one device."""
+    """What a blocked task asked for, as sized for one worker."""
 
-    device: Device
+    worker: Worker
     need_bytes: int
     duration_s: float | None
     resources: Mapping[str, float] | None
@@ -45,53 +61,55 @@ class Admission:
         self,
         ledger: Ledger,
         policy: Policy,
-        advisor: Advisor,
-        relief: Relief,
-        setbacks: Setbacks,
+        predictor: TaskPredictor,
+        reclaimer: Reclaimer,
+        retries: Retries,
         sharing: Sharing,
         decisions: list[Decision],
     ) -> None:
-        self._ledger, self._policy, self._advisor, self._relief = ledger, policy, advisor, relief
-        self._setbacks, self._sharing, self._decisions = setbacks, sharing, decisions
-        self._choice = Choice(ledger, advisor, sharing)
-        self.backlog = Backlog()
-        self.vacancies = Vacancies(ledger)
-        self.vetting = Vetting(ledger, policy, advisor, setbacks, sharing, self.backlog)
-        self._claims_by_key: dict[Hashable, Claim] = {}
+        self._ledger, self._reclaimer, self._retries = ledger, reclaimer, retries
+        self._sharing, self._decisions = sharing, decisions
+        self.pending = PendingQueue()
+        self.filters = Filters(ledger, policy, sharing, self.pending)
+        self._index = WorkerIndex(ledger)
+        self._sizer = LeaseSizer(policy, predictor, retries)
+        self._scoring = Scoring(ledger, predictor, sharing, self.pending, self._sizer, self.filters)
+        self._reservations_by_key: dict[Hashable, Reservation] = {}
         #: When every thread was last found taken, or no worker was there.
         self._full_at_s, self._full_reason = float("-inf"), "threads"
         # The current round's:
         self._now_s = 0.0
-        self._claims: dict[Device, Claim] = {}
+        self._reservations: dict[Device, Reservation] = {}
         self._growing_count = 0
         self._may_refuse = True
-        self._bars: dict[Queue, _Bar] = {}
+        self._bars: dict[KindQueue, _Bar] = {}
 
     def withdraw(self, key: Hashable) -> None:
-        self.backlog.remove(key)
-        self._claims_by_key.pop(key, None)
+        self.pending.remove(key)
+        self._reservations_by_key.pop(key, None)
 
-    def decide(self, now_s: float, growth_claims: dict[Device, Claim], *, may_refuse: bool) -> None:
-        self._now_s, self._claims, self._growing_count = now_s, growth_claims, len(growth_claims)
+    def decide(self, now_s: float, growth_reservations: dict[Device, Reservation], *, may_refuse: bool) -> None:
+        self._now_s, self._reservations, self._growing_count = now_s, growth_reservations, len(growth_reservations)
         self._may_refuse = may_refuse
-        self._choice.begin_round()
+        self._sharing.begin_round(now_s)
+        self._scoring.begin_round()
         self._bars.clear()
-        self.vetting.begin_round(now_s, growth_claims)
+        self.filters.begin_round(now_s, growth_reservations)
         first_decision, blocked_count = len(self._decisions), 0
-        self.vacancies.refresh()
-        for task, queue in self.backlog.walk():
-            if not self.vacancies.workers:
+        self._index.refresh()
+        for task, queue in self.pending.walk():
+            if not self._index.workers:
                 self._full_at_s, self._full_reason = now_s, "threads" if self._ledger.workers else "no_worker"
                 break
             reason = self._consider(task, queue)
             if reason is None:
                 queue.served_s = now_s
-                self.vetting.note_start()
-                self.vacancies.refresh()
+                self._scoring.note_grant()
+                self._index.refresh()
                 continue
             task.wait_reason = queue.reason = "threads" if reason == "inputs" else reason
             queue.reason_at_s = now_s
-            self.vetting.note_wait(task, reason)
+            self.filters.note_wait(task, reason)
             queue.blocked_count += 1
             blocked_count += 1
             has_looked_enough = queue.blocked_count >= _LOOKAHEAD or blocked_count >= 2 * _LOOKAHEAD
@@ -102,7 +120,7 @@ class Admission:
             elif isinstance(decision, Fail):
                 self.withdraw(decision.task.key)
 
-    def _consider(self, task: Task, queue: Queue) -> str | None:
+    def _consider(self, task: Task, queue: KindQueue) -> str | None:
         """Start or fail the task, or return why it must wait."""
         if task.wait_reason is None and max(queue.reason_at_s, self._full_at_s) >= task.ready_s:
             task.wait_reason = queue.reason if queue.reason_at_s >= self._full_at_s else self._full_reason
@@ -110,47 +128,55 @@ class Admission:
             return self._consider_group(task, task.devices)
         if (bar := self._bars.get(queue)) and self._is_no_easier(task, bar):
             return bar.reason
-        allowed = self.vetting.allowed(task)
-        is_cornered = bool(task.setback and task.setback.dead_ends)
-        candidates = list(self.vacancies.candidates(task, allowed, everywhere=is_cornered))
-        claim = self._claims_by_key.get(task.key)
-        if claim and claim.worker not in candidates and self.vacancies.workers.get(claim.worker.id) is claim.worker:
-            candidates += [claim.worker] if allowed is None or claim.worker.id in allowed else []
+        allowed = self.filters.allowed(task)
+        is_cornered = bool(task.retry and task.retry.dead_ends)
+        candidates = list(self._index.candidates(task, allowed, everywhere=is_cornered))
+        reservation = self._reservations_by_key.get(task.key)
+        if (
+            reservation
+            and reservation.worker not in candidates
+            and self._index.workers.get(reservation.worker.id) is reservation.worker
+        ):
+            candidates += [reservation.worker] if allowed is None or reservation.worker.id in allowed else []
 
         reason = "threads" if self._ledger.workers and allowed != frozenset() else "no_worker"
-        options, claimable = [], []
+        options, reservable = [], []
         for worker in candidates:
-            request = self.vetting.request(task, worker)
-            if (objection := self.vetting.objection(task, request, worker)) is None:
-                options.append((worker, request))
+            lease = self._sizer.propose(task, worker, self._now_s)
+            if (why := self.filters.wait_reason(lease)) is None:
+                options.append(lease)
                 continue
-            reason = objection if reason not in _OWN_REASONS and objection != "threads" else reason
-            # A claim outlasts the spills that it asks for, or the clock on a dead end would start anew with each.
-            is_own_spill = objection == "spill" and claim is not None and claim.worker is worker
-            if objection == "memory" or is_own_spill or (request.solitary and objection in ("exclusive", "probe")):
-                claimable.append((worker, request))
+            reason = why if reason not in _OWN_REASONS and why != "threads" else reason
+            # A reservation outlasts its spills, or the clock on a dead end would start anew with each.
+            is_own_spill = why == "spill" and reservation is not None and reservation.worker is worker
+            if why == "memory" or is_own_spill or (lease.is_exclusive and why in ("exclusive", "probe")):
+                reservable.append(lease)
         if options:
-            return self._start_on_best(task, options, is_due=claim is not None)
-        if len(self._claims) - self._growing_count >= _MAX_CLAIMS:
-            # A device that only holds results would otherwise idle until a claim came free.
-            claimable = [(worker, request) for worker, request in claimable if not worker.device.leases]
-        claim_count = len(self._claims)
-        if claimable and self._claim(task, claimable):
+            return self._start_on_best(task, options, is_due=reservation is not None)
+        if len(self._reservations) - self._growing_count >= _MAX_RESERVATIONS:
+            # A device that only holds results would otherwise idle until a reservation came free.
+            reservable = [each for each in reservable if not each.worker.device.leases]
+        reservation_count = len(self._reservations)
+        if reservable and self._reserve(task, reservable):
             return None
-        if reason in _OWN_REASONS and claim_count == len(self._claims) and not (task.setback or request.pattern):
-            need_bytes = request.size_bytes + task.input_bytes
-            self._bars[queue] = _Bar(worker.device, need_bytes, request.duration_s, task.resources, reason)
+        if (
+            reason in _OWN_REASONS
+            and reservation_count == len(self._reservations)
+            and not (task.retry or lease.pattern)
+        ):
+            need_bytes = lease.size_bytes + task.input_bytes
+            self._bars[queue] = _Bar(worker, need_bytes, lease.duration_s, task.resources, reason)
         return reason
 
-    def _start_on_best(self, task: Task, options: list[tuple[Worker, Request]], *, is_due: bool) -> str | None:
+    def _start_on_best(self, task: Task, options: list[Lease], *, is_due: bool) -> str | None:
         if len(options) > 1:
-            options.sort(key=lambda option: self._choice.cost_s(task, option[1], option[0]))
-        for worker, request in options:
-            if self._sharing.has_advice and not is_due and self.vetting.is_outshone(task, request, worker):
+            options.sort(key=self._scoring.cost_s)
+        for lease in options:
+            if self._sharing.has_advice and not is_due and self._scoring.is_outscored(lease, self._now_s):
                 continue
-            if task.nearby_bytes and self._choice.should_await_inputs_holder(task, worker, self._now_s):
+            if task.nearby_bytes and self._scoring.should_await_inputs_holder(task, lease.worker, self._now_s):
                 return "inputs"
-            self._grant(task, worker, request)
+            self._grant(lease)
             return None
         return "interference"
 
@@ -162,85 +188,80 @@ class Admission:
             and any(size < bar.resources[name] for name, size in task.resources.items())
         ):
             return False
-        estimate = self._advisor.estimate(task, bar.device)
-        request = sizing.request(task, bar.device, estimate, self._setbacks.caution(task.kind))
-        is_shorter = (request.duration_s or 0.0) < _CLEARLY_SHORTER * (bar.duration_s or 0.0)
-        return request.size_bytes >= bar.need_bytes and not is_shorter
+        lease = self._sizer.predicted(task, bar.worker)
+        is_shorter = (lease.duration_s or 0.0) < _CLEARLY_SHORTER * (bar.duration_s or 0.0)
+        return lease.size_bytes >= bar.need_bytes and not is_shorter
 
-    def _claim(self, task: Task, options: list[tuple[Worker, Request]]) -> bool:
+    def _reserve(self, task: Task, options: list[Lease]) -> bool:
         """Hold a device for a blocked task, and make room on it. Returns whether that started or failed the task."""
-        old = self._claims_by_key.get(task.key)
-        options = [(w, request) for w, request in options if w.device not in self._claims and could_hold(task, w)]
-        if task.setback and task.setback.dead_ends:
-            options = [(w, request) for w, request in options if not self._is_left_behind(task, w)]
+        old = self._reservations_by_key.get(task.key)
+        options = [ls for ls in options if ls.worker.device not in self._reservations and could_hold(task, ls.worker)]
+        if task.retry and task.retry.dead_ends:
+            options = [ls for ls in options if not self._is_left_behind(task, ls.worker)]
         if not options:
-            error = refusal(self._ledger, task) if self._may_refuse and (task.setback or task.floor_bytes) else None
+            error = refusal(self._ledger, task) if self._may_refuse and (task.retry or task.floor_bytes) else None
             return self._fail(task, error)
 
-        def merit(option: tuple[Worker, Request]) -> tuple[float, bool, bool, bool, int]:
-            worker, request = option
-            # A request can differ between devices, so those that could hold it are all equally good.
-            is_enough = request.size_bytes + task.input_bytes <= worker.reach_bytes
+        def merit(lease: Lease) -> tuple[float, bool, bool, bool, int]:
+            worker = lease.worker
+            # A lease can differ between devices, so those that could hold it are all equally good.
+            is_enough = lease.size_bytes + task.input_bytes <= worker.reach_bytes
             enough_bytes = math.inf if is_enough else worker.reach_bytes
-            has_slot = not company.slot_objection(request, worker, self._policy, self._now_s)
+            has_slot = not self.filters.slot_reason(lease)
             is_same = old is not None and old.worker is worker
             return enough_bytes, not worker.device.leases, has_slot, is_same, worker.room_bytes
 
-        worker, request = max(options, key=merit)
-        total_bytes = request.size_bytes + task.input_bytes
+        lease = max(options, key=merit)
+        worker = lease.worker
+        total_bytes = lease.size_bytes + task.input_bytes
         if total_bytes > worker.reach_bytes and any(
             w.reach_bytes > 1.01 * worker.reach_bytes
             and w.accepting
             and w.device.backend == worker.device.backend
-            and not (task.setback and w.id in task.setback.dead_ends)
-            and not self._relief.has_lost_its_threads(w, self._now_s)
+            and not (task.retry and w.id in task.retry.dead_ends)
+            and not self._reclaimer.has_lost_its_threads(w, self._now_s)
             for w in open_workers(self._ledger, task)
         ):
             return False
-        claim = old if old and old.worker is worker else Claim(worker, has_inputs=bool(task.inputs))
-        self._claims[worker.device] = self._claims_by_key[task.key] = claim
+        reservation = old if old and old.worker is worker else Reservation(worker, has_inputs=bool(task.inputs))
+        self._reservations[worker.device] = self._reservations_by_key[task.key] = reservation
         incoming_bytes = worker.incoming_bytes_for(task)
-        peak_bytes = max(level for _, level in request.pattern) if request.pattern else request.size_bytes
+        peak_bytes = max(level for _, level in lease.pattern) if lease.pattern else lease.size_bytes
         need_bytes = min(peak_bytes + incoming_bytes, worker.reach_bytes)
-        claim.review(need_bytes, self._now_s, alone=request.solitary)
-        if request.solitary and not company.is_empty(worker.device, self._now_s):
+        reservation.review(need_bytes, self._now_s, exclusive=lease.is_exclusive)
+        if self.filters.co_tenant_reason(lease):
             return False
-        if company.objection(task, request, worker, self._policy, self._now_s):
+        prospect = self._reclaimer.make_room(worker, need_bytes, task, self._now_s)
+        if prospect is Prospect.COMING or self.filters.slot_reason(lease):
             return False
-        prospect = self._relief.make_room(worker, need_bytes, task, self._now_s)
-        if prospect is Prospect.COMING or company.slot_objection(request, worker, self._policy, self._now_s):
-            return False
-        return self._try_anyway(task, request, worker, prospect)
+        return self._try_anyway(lease, prospect)
 
-    def _try_anyway(
-        self, task: Task, request: Request, worker: Worker, prospect: Prospect, companions: Iterable[Device] = ()
-    ) -> bool:
+    def _try_anyway(self, lease: Lease, prospect: Prospect, other_devices: tuple[Device, ...] = ()) -> bool:
         """No more room will come. A prediction is no reason to refuse, so the task gets what there is."""
-        least_bytes = max(task.floor_bytes, request.overhead_bytes)
-        if request.is_sampled and request.estimate and prospect is Prospect.HELD:
-            least_bytes = max(least_bytes, request.estimate.likely_bytes)
+        task, worker = lease.task, lease.worker
+        least_bytes = max(task.floor_bytes, lease.overhead_bytes)
+        if lease.is_sampled and lease.estimate and prospect is Prospect.HELD:
+            least_bytes = max(least_bytes, lease.estimate.likely_bytes)
         incoming_bytes = worker.incoming_bytes_for(task)
         available_bytes = max(worker.room_bytes, 0) - incoming_bytes
         if least_bytes <= available_bytes or worker.device.soft:
-            request.size_bytes = max(least_bytes, min(request.size_bytes, available_bytes))
-            request.pattern = None
-            lease = self._grant(task, worker, request, companions)
-            lease.overdrawn_bytes = max(0, request.size_bytes - available_bytes)
+            size_bytes = max(least_bytes, min(lease.size_bytes, available_bytes))
+            self._grant(replace(lease, size_bytes=size_bytes, pattern=None), other_devices)
             return True
         if prospect is Prospect.EXHAUSTED and task.floor_bytes + task.input_bytes > worker.reach_bytes:
             return self._may_refuse and self._fail(task, too_large(task, task.floor_bytes, worker))
-        if prospect is Prospect.EXHAUSTED and not companions and self._has_way_out(task, worker):
-            task.setback = self._setbacks.note(task)
-            task.setback.dead_ends.update(each.id for each in worker.device.workers)
+        if prospect is Prospect.EXHAUSTED and not other_devices and self._has_way_out(task, worker):
+            task.retry = self._retries.note(task)
+            task.retry.dead_ends.update(each.id for each in worker.device.workers)
             return False
-        return self._fail(task, self._relief.verdict(worker, task, least_bytes, self._now_s))
+        return self._fail(task, self._reclaimer.verdict(worker, task, least_bytes, self._now_s))
 
     def _has_way_out(self, task: Task, worker: Worker) -> bool:
-        others = ways_out(self._ledger, task, worker, task.floor_bytes, self.vetting.allowed(task))
-        return any(not self._relief.has_lost_its_threads(other, self._now_s) for other in others)
+        others = ways_out(self._ledger, task, worker, task.floor_bytes, self.filters.allowed(task))
+        return any(not self._reclaimer.has_lost_its_threads(other, self._now_s) for other in others)
 
     def _is_left_behind(self, task: Task, worker: Worker) -> bool:
-        return task.setback is not None and worker.id in task.setback.dead_ends and self._has_way_out(task, worker)
+        return task.retry is not None and worker.id in task.retry.dead_ends and self._has_way_out(task, worker)
 
     def _consider_group(self, task: Task, count: int) -> str | None:
         able = (worker for worker in open_workers(self._ledger, task) if worker.accepting and could_hold(task, worker))
@@ -248,19 +269,20 @@ class Admission:
             return None if self._may_refuse and self._fail(task, refusal(self._ledger, task)) else "no_worker"
 
         def occupancy(device: Device) -> int:
-            return sum(lease.uses_device for lease in device.leases.values())
+            return len(device.tenants)
 
         groups = [
-            {d: devices[d] for d in sorted((d for d in devices if d not in self._claims), key=occupancy)[:count]}
+            {d: devices[d] for d in sorted((d for d in devices if d not in self._reservations), key=occupancy)[:count]}
             for devices in large_enough
         ]
         group = min((g for g in groups if len(g) == count), key=lambda g: sum(map(occupancy, g)), default=None)
         if group is None:
             return "larger_task"
-        if all(company.is_empty(device, self._now_s) for device in group) and self._start_on_group(task, group):
+        is_free = all(self._ledger.admits(device, self._now_s, exclusive=True) for device in group)
+        if is_free and self._start_on_group(task, group):
             return None
         for device in group:
-            self._claims[device] = Claim(device.workers[0], for_all=True)
+            self._reservations[device] = Reservation(device.workers[0], for_all=True)
         return "exclusive"
 
     def _start_on_group(self, task: Task, group: dict[Device, list[Worker]]) -> bool:
@@ -268,68 +290,44 @@ class Admission:
         vacant = [w for workers in group.values() for w in workers if w.active_count < w.threads]
         if (worker := max(vacant, key=lambda w: w.reach_bytes, default=None)) is None:
             return False
-        request, companions = self.vetting.request(task, worker), [each for each in group if each is not worker.device]
-        if (objection := self.vetting.objection(task, request, worker)) not in (None, "memory"):
+        lease = self._sizer.propose(task, worker, self._now_s)
+        other_devices = tuple(each for each in group if each is not worker.device)
+        if (why := self.filters.wait_reason(lease)) not in (None, "memory"):
             return False
         # A program's size is the most that it holds on any one device, so stored results make way for that on each.
         is_room_coming = False
-        for other in (max(group[device], key=lambda w: w.reach_bytes) for device in companions):
-            if (need_bytes := min(request.size_bytes, other.reach_bytes)) > other.room_bytes:
-                is_room_coming |= self._relief.make_room(other, need_bytes, task, self._now_s) is Prospect.COMING
+        for other in (max(group[device], key=lambda w: w.reach_bytes) for device in other_devices):
+            if (need_bytes := min(lease.size_bytes, other.reach_bytes)) > other.room_bytes:
+                is_room_coming |= self._reclaimer.make_room(other, need_bytes, task, self._now_s) is Prospect.COMING
         if is_room_coming:
             return False
-        if objection is None:
-            self._grant(task, worker, request, companions)
+        if why is None:
+            self._grant(lease, other_devices)
             return True
-        need_bytes = min(request.size_bytes + worker.incoming_bytes_for(task), worker.reach_bytes)
-        prospect = self._relief.make_room(worker, need_bytes, task, self._now_s)
-        return prospect is not Prospect.COMING and self._try_anyway(task, request, worker, prospect, companions)
+        need_bytes = min(lease.size_bytes + worker.incoming_bytes_for(task), worker.reach_bytes)
+        prospect = self._reclaimer.make_room(worker, need_bytes, task, self._now_s)
+        return prospect is not Prospect.COMING and self._try_anyway(lease, prospect, other_devices)
 
-    def _grant(self, task: Task, worker: Worker, request: Request, companions: Iterable[Device] = ()) -> Lease:
-        device, size_bytes, now_s = worker.device, request.size_bytes, self._now_s
+    def _grant(self, lease: Lease, other_devices: tuple[Device, ...] = ()) -> None:
+        task, worker = lease.task, lease.worker
+        device, size_bytes, now_s = worker.device, lease.size_bytes, self._now_s
         incoming_bytes = worker.incoming_bytes_for(task) if task.inputs else 0
-        claim = self._claims.get(device)
-        if claim is not None and claim is self._claims_by_key.get(task.key):
-            del self._claims[device]
-        elif claim is not None:
-            claim.note_passing(task, size_bytes + incoming_bytes, request.duration_s, now_s)
-        unknown = request.estimate is None and request.uses_device
-        is_probe = unknown and company.probe_of(task.kind, device) is None
+        reservation = self._reservations.get(device)
+        if reservation is not None and reservation is self._reservations_by_key.get(task.key):
+            del self._reservations[device]
+        elif reservation is not None:
+            reservation.note_backfill(task, size_bytes + incoming_bytes, lease.duration_s, now_s)
+        unknown = lease.estimate is None and lease.uses_device
+        is_probe = unknown and device.probe_of(task.kind) is None
         available_bytes = worker.room_bytes - incoming_bytes
-        if request.solitary and (request.is_sampled or task.external):
+        if lease.is_exclusive and (lease.is_sampled or task.external):
             size_bytes = max(size_bytes, available_bytes)
-        elif unknown and task.declared_bytes is None and claim is None:
-            size_bytes = max(size_bytes, min(sizing.probe_bytes(device), available_bytes))
-        lease = Lease(
-            task,
-            worker,
-            size_bytes,
-            request.estimate,
-            now_s,
-            is_probe=is_probe,
-            is_sampled=request.is_sampled,
-            has_slot=request.needs_slot,
-            uses_device=request.uses_device,
-            solitary=request.solitary,
-            pattern=request.pattern,
-            companions=tuple(companions),
-            scope=_first_scope(task, request),
-        )
-        if request.uses_device and (task.external or device.backend == "cuda"):
-            for other in device.leases.values():
-                if other.uses_device:
-                    other.had_company = lease.had_company = True
-        self._ledger.open(lease)
+        elif unknown and task.declared_bytes is None and reservation is None:
+            size_bytes = max(size_bytes, min(probe_bytes(device), available_bytes))
+        self._ledger.grant(lease, size_bytes, now_s, is_probe=is_probe, other_devices=other_devices)
         self._decisions.append(Grant(lease))
-        return lease
 
     def _fail(self, task: Task, error: GpuflowError | None) -> bool:
         if error is not None:
             self._decisions.append(Fail(task, error))
         return error is not None
-
-
-def _first_scope(task: Task, request: Request) -> MemoryScope:
-    if request.needs_slot and request.estimate:
-        return MemoryScope.PROCESS
-    return MemoryScope.UNKNOWN if task.external or request.needs_slot else MemoryScope.THREAD

@@ -3,51 +3,61 @@
 from collections.abc import Hashable, Iterable
 
 from gpuflow.errors import DoesNotFit
-from gpuflow.placement import company, sizing
 from gpuflow.placement.admission import Admission
-from gpuflow.placement.backlog import Backlog
-from gpuflow.placement.decisions import Decision, Fail, Grow
-from gpuflow.placement.eligibility import refusal
-from gpuflow.placement.growth import Growth
-from gpuflow.placement.ledger import Activity, Device, Lease, Ledger, Spillable, Worker
-from gpuflow.placement.ordering import put_longest_first
-from gpuflow.placement.outlook import has_idle_thread
-from gpuflow.placement.relief import Relief
-from gpuflow.placement.setbacks import Setbacks
+from gpuflow.placement.events import Decision, Fail, Grow
+from gpuflow.placement.filters import (
+    refusal,
+)
+from gpuflow.placement.leases import PROBE_MARGIN, LeaseGrowth
+from gpuflow.placement.queues import (
+    QUEUE_AHEAD_S,
+    PendingQueue,
+    put_longest_first,
+)
+from gpuflow.placement.reclaim import PatternTrimmer, Reclaimer, Retries
 from gpuflow.placement.sharing import Sharing
-from gpuflow.placement.trimming import Trimming
-from gpuflow.placement.vacancies import QUEUE_AHEAD_S
-from gpuflow.placement.work import Advisor, Policy, Task
+from gpuflow.placement.state import (
+    Activity,
+    Device,
+    Lease,
+    LeaseState,
+    Ledger,
+    Policy,
+    Spillable,
+    Task,
+    TaskPredictor,
+    Worker,
+)
 from gpuflow.records import MemoryScope
 
 
 class Placement:
     """Report events as they happen, then call `decide` once for all of them, and again at `next_decision_s`."""
 
-    def __init__(self, advisor: Advisor, policy: Policy | None = None) -> None:
+    def __init__(self, predictor: TaskPredictor, policy: Policy | None = None) -> None:
         self.policy = policy = policy or Policy()
-        self.ledger = ledger = Ledger()
+        self.ledger = ledger = Ledger(policy)
         self.sharing = Sharing(policy)
         #: While workers are still joining, no task is refused for the lack of a large enough device.
         self.more_workers_expected = False
         #: When time alone may change a decision; None if it cannot.
         self.next_decision_s: float | None = None
-        self._advisor = advisor
+        self._predictor = predictor
         self._decisions: list[Decision] = []
-        self._setbacks = Setbacks(ledger)
-        self._relief = Relief(ledger, policy, self._decisions)
-        self._growth = Growth(ledger, policy, self._relief, self._setbacks, self._decisions)
+        self._retries = Retries(ledger)
+        self._reclaimer = Reclaimer(ledger, policy, self._decisions)
+        self._growth = LeaseGrowth(ledger, policy, self._reclaimer, self._retries, self._decisions)
         self._admission = Admission(
-            ledger, policy, advisor, self._relief, self._setbacks, self.sharing, self._decisions
+            ledger, policy, predictor, self._reclaimer, self._retries, self.sharing, self._decisions
         )
-        self._trimming = Trimming(ledger, self._decisions)
+        self._trimmer = PatternTrimmer(ledger, self._decisions)
         self._sampled_probes: dict[int, Lease] = {}
         self._overfull: dict[str, Worker] = {}
         self._next_sweep_s = float("-inf")
 
     @property
-    def backlog(self) -> Backlog:
-        return self._admission.backlog
+    def pending(self) -> PendingQueue:
+        return self._admission.pending
 
     @property
     def _may_refuse(self) -> bool:
@@ -66,8 +76,7 @@ class Placement:
         self.ledger.remove_worker(worker)
 
     def set_accepting(self, worker: Worker, accepting: bool) -> None:
-        worker.accepting = accepting
-        self.ledger.touch(worker.device)
+        self.ledger.set_accepting(worker, accepting)
 
     def set_capacity(self, device: Device, capacity_bytes: int, lost_for_good_bytes: int = 0) -> None:
         self.ledger.set_capacity(device, capacity_bytes, lost_for_good_bytes)
@@ -75,7 +84,7 @@ class Placement:
 
     def is_stalled(self, device: Device) -> bool:
         """Whether a task waits there for memory that no running task will give back."""
-        return self._relief.is_stalled(device)
+        return self._reclaimer.is_stalled(device)
 
     def set_resident(
         self, worker: Worker, resident_bytes: int, arrived: Iterable[Hashable] = (), left: Iterable[Hashable] = ()
@@ -85,126 +94,113 @@ class Placement:
         self._check_fullness(worker)
 
     def spilled(self, worker: Worker, spillable: Spillable, now_s: float) -> None:
-        """Report the new resident bytes first."""
-        worker.spilling, worker.spillable, worker.spilled_at_s = False, spillable, now_s
-        self.ledger.touch(worker.device)
+        """Report the new resident bytes first, and in order with the ends of the worker's tasks."""
+        self.ledger.end_spill(worker, spillable, now_s)
 
     # Tasks that wait
 
     def submit(self, task: Task, now_s: float) -> None:
         self.withdraw(task.key)
-        task.ready_s, task.setback = now_s, self._setbacks.recall(task)
+        task.ready_s, task.retry = now_s, self._retries.recall(task)
         if (task.declared_bytes or task.devices) and self._may_refuse and (error := refusal(self.ledger, task)):
             self._decisions.append(Fail(task, error))
         else:
             if not task.nearby_bytes:
-                put_longest_first(task, self.ledger, self._advisor)
-            self.backlog.add(task)
+                put_longest_first(task, self.ledger, self._predictor)
+            self.pending.add(task)
 
     def withdraw(self, key: Hashable) -> None:
         self._admission.withdraw(key)
 
     def forget(self, identity: Hashable) -> None:
-        """Drop the setbacks of a task that will not run again."""
-        self._setbacks.forget(identity)
+        """Drop the retry state of a task that will not run again."""
+        self._retries.forget(identity)
 
     def plan(self, kind: str, workers: Iterable[str] | None) -> None:
         """Keep a kind's tasks to these workers while any of them can take them. None lifts the plan."""
         if workers is None:
-            self._admission.vetting.plans.pop(kind, None)
+            self._admission.filters.plans.pop(kind, None)
         else:
-            self._admission.vetting.plans[kind] = frozenset(workers)
+            self._admission.filters.plans[kind] = frozenset(workers)
 
     # Tasks that hold a lease
 
     def started(self, lease: Lease, now_s: float) -> None:
         self.ledger.start(lease, now_s)
-        lease.ending = False  # a revocation came too late
         if lease.pattern:
-            self._trimming.look_at(lease, now_s)
+            self._trimmer.look_at(lease, now_s)
         if lease.is_probe and lease.is_sampled:
             self._sampled_probes[lease.id] = lease
-        if lease.task.setback and lease.task.setback.restarted_for_lock:
+        if lease.task.retry and lease.task.retry.restarted_for_lock:
             self._growth.suspect_leaked_lock(lease, now_s)
 
     def blocked(self, lease: Lease, held_bytes: int, wanted_bytes: int, now_s: float) -> None:
         """The task has lowered its limit to what it holds, and waits to hold `wanted_bytes`."""
-        if not lease.is_sampled or held_bytes > lease.size_bytes:
-            self.ledger.resize(lease, held_bytes)
-        if lease.pattern and sizing.repeats_past_peak(lease, wanted_bytes, now_s):
-            lease.is_off_pattern = True
-        lease.wanted_bytes, lease.blocked_s = wanted_bytes, now_s
-        lease.worker.spillable = Spillable.MAYBE  # its thread's own caches can now be emptied
-        self.observed(lease, Activity.BUSY, wanted_bytes, now_s)
+        if lease.pattern:
+            self._trimmer.note_blocked(lease, wanted_bytes, now_s)
+        self.ledger.block(lease, held_bytes, wanted_bytes, now_s)
         self._growth.add(lease)
 
     def cancelled(self, lease: Lease) -> None:
         """Its thread runs on, as on stock Dask, and keeps its lease. It is stopped only if it would have to wait."""
-        lease.cancelled = True
-        self.ledger.touch(lease.worker.device)
+        self.ledger.cancel(lease)
 
     def overdrew(self, lease: Lease, held_bytes: int) -> None:
         """The task holds more than its lease, by allocations that could not be refused."""
-        self.ledger.resize(lease, max(lease.size_bytes, held_bytes))
+        self.ledger.overdraw(lease, held_bytes)
         self._check_fullness(lease.worker)
 
     def trimmed(self, lease: Lease, size_bytes: int | None) -> None:
         """None if the task was blocked, and so not trimmed."""
-        lease.trimming, lease.trimmed = False, lease.activity is not Activity.BUSY
-        self.ledger.resize(lease, lease.size_bytes if size_bytes is None else size_bytes)
+        self.ledger.end_trim(lease, size_bytes)
 
     def observed(self, lease: Lease, activity: Activity, peak_bytes: int | None, now_s: float) -> None:
-        if activity is not lease.activity:
-            lease.activity, lease.activity_since_s, lease.trimmed = activity, now_s, False
-            self.ledger.touch(lease.worker.device)
-        if peak_bytes is not None:
-            lease.seen_bytes = max(lease.seen_bytes or 0, peak_bytes)
+        self.ledger.observe(lease, activity, peak_bytes, now_s)
 
     def set_scope(self, lease: Lease, scope: MemoryScope) -> None:
-        if lease.scope is not MemoryScope.PROCESS:
-            lease.scope = scope
+        self.ledger.set_scope(lease, scope)
 
     def seceded(self, lease: Lease) -> None:
         self.ledger.secede(lease)
 
     def out_of_memory(self, lease: Lease, message: str) -> DoesNotFit | None:
         """The device refused the task. Its next attempt gets more room; if there is none, returns the error."""
-        return self._setbacks.note_out_of_memory(lease, message, may_refuse=self._may_refuse)
+        return self._retries.note_out_of_memory(lease, message, may_refuse=self._may_refuse)
 
     def suspect(self, task: Task) -> None:
         """It may have harmed its process, so its next attempt runs alone."""
-        self._setbacks.note(task).alone = True
+        self._retries.note(task).exclusive = True
 
     def ended(self, lease: Lease, now_s: float, work_s: float | None = None) -> None:
-        """`work_s` is the run time, stalls left out, of a task that succeeded."""
-        if lease.id in self.ledger.leases:
+        """`work_s` is the run time, stalls left out, of a task that succeeded. Ending twice is harmless."""
+        if lease.state is not LeaseState.CLOSED:
             self._forget(lease)
             self.ledger.close(lease)
         if work_s is None:
             return
         lease.worker.device.finished_s = now_s
-        if (task := lease.task).setback:
+        if (task := lease.task).retry:
             self.forget(task.key if task.identity is None else task.identity)
 
     # Decisions
 
     def decide(self, now_s: float) -> list[Decision]:
-        self._relief.begin_round(more_workers_expected=self.more_workers_expected)
-        wake_s = self._trimming.decide(now_s)
+        self._reclaimer.begin_round(more_workers_expected=self.more_workers_expected)
+        wake_s = self._trimmer.decide(now_s)
         if now_s >= self._next_sweep_s:
             self._next_sweep_s = now_s + QUEUE_AHEAD_S
             self._recall_queued(now_s)
             self._shrink_sampled_probes(now_s)
-        claims = {}
+        reservations = {}
         if self._growth.has_work:
-            claims = self._growth.decide(now_s, more_workers_expected=self.more_workers_expected)
+            reservations = self._growth.decide(now_s, more_workers_expected=self.more_workers_expected)
             for decision in self._decisions:
                 if isinstance(decision, Grow) and decision.lease.pattern:
-                    wake_s = min(wake_s, self._trimming.note_growth(decision.lease, now_s))
-        self._admission.decide(now_s, claims, may_refuse=self._may_refuse)
+                    wake_s = min(wake_s, self._trimmer.note_growth(decision.lease, now_s))
+        self._admission.decide(now_s, reservations, may_refuse=self._may_refuse)
         if self._overfull:
             self._shed_overflow(now_s)
-        if self.backlog or self.ledger.leases or self._overfull:
+        if self.pending or self.ledger.leases or self._overfull:
             wake_s = min(wake_s, now_s + min(self.policy.patience_s / 4, QUEUE_AHEAD_S))
         self.next_decision_s = wake_s if wake_s < float("inf") else None
         decisions = self._decisions.copy()
@@ -212,24 +208,24 @@ class Placement:
         return decisions
 
     def _recall_queued(self, now_s: float) -> None:
-        """There is no work stealing, so a task queued behind unexpectedly long ones goes back to the backlog."""
+        """There is no work stealing, so a task queued behind unexpectedly long ones goes back to the queue."""
         idle = None
         for lease in self.ledger.unstarted.values():
             worker, allowed = lease.worker, lease.task.allowed
             if not worker.accepting:
-                self._relief.revoke(lease)
-            elif now_s - worker.turnover_s > 2 * QUEUE_AHEAD_S and not has_idle_thread(worker):
+                self._reclaimer.revoke(lease)
+            elif now_s - worker.turnover_s > 2 * QUEUE_AHEAD_S and not worker.has_idle_thread:
                 if idle is None:
                     idle = {w.id for w in self.ledger.workers.values() if w.accepting and w.active_count < w.threads}
                 if idle and (allowed is None or not idle.isdisjoint(allowed)):
-                    self._relief.revoke(lease)
+                    self._reclaimer.revoke(lease)
 
     def _shrink_sampled_probes(self, now_s: float) -> None:
         """Each was given the whole device, and its own code cannot be asked to trim."""
         for lease in self._sampled_probes.values():
-            if company.gives_way(lease, self.policy, now_s):
-                kept_bytes = max(int(company.PROBE_MARGIN * (lease.seen_bytes or 0)), lease.task.floor_bytes)
-                self.ledger.resize(lease, min(lease.size_bytes, kept_bytes))
+            if lease.gives_way(self.policy, now_s):
+                kept_bytes = max(int(PROBE_MARGIN * (lease.seen_bytes or 0)), lease.task.floor_bytes)
+                self.ledger.shrink(lease, kept_bytes)
 
     def _check_fullness(self, worker: Worker) -> None:
         if worker.room_bytes < 0:
@@ -238,12 +234,15 @@ class Placement:
     def _shed_overflow(self, now_s: float) -> None:
         """Scattered data, overdrafts and other processes arrive without asking."""
         for worker in list(self._overfull.values()):
-            rivals = worker.rivals(0)
-            if not any(rival.spilling for rival in rivals) and (
-                worker.room_bytes >= 0 or not self._relief.spill(rivals, -worker.room_bytes, {}, now_s, thorough=False)
+            contenders = worker.contenders(0)
+            if not any(contender.is_spilling for contender in contenders) and (
+                worker.room_bytes >= 0
+                or not self._reclaimer.spill(contenders, -worker.room_bytes, {}, now_s, thorough=False)
             ):
                 del self._overfull[worker.id]
 
     def _forget(self, lease: Lease) -> None:
         self._growth.forget(lease)
         self._sampled_probes.pop(lease.id, None)
+        if lease.pattern:
+            self._trimmer.forget(lease)

@@ -13,26 +13,25 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from gpuflow.placement.engine import Placement
-from gpuflow.placement.ledger import Device, Lease, Worker
-from gpuflow.placement.outlook import remaining_s
-from gpuflow.placement.work import Advisor, Task
+from gpuflow.placement.state import Device, Lease, Task, TaskPredictor, Worker
 from gpuflow.records import MemoryScope
 
 #: An added worker that has had no task for this long is retired.
 IDLE_S = 60.0
 
-#: Until a start has been timed.
+#: About what a process takes to import its libraries and make a context, until a start has been timed.
 _FIRST_START_S = 4.0
 #: A worker is added only if it will have work for this share of the time that it takes to start.
 _LEAST_WORK_SHARE = 0.5
 #: A GPU's workers multiply by at most this before sharing has been measured again.
 _GROWTH = 4
+#: These bound the cost of a look at the pending tasks, and let a kind's share of a core follow its recent tasks.
 _LOOKAHEAD = 64
 _CPU_SHARES_KEPT = 32
 
 
 @dataclass(eq=False)
-class Group:
+class WorkerGroup:
     """A worker that gpuflow started, and those that were added beside it."""
 
     first: Worker
@@ -59,7 +58,7 @@ class Group:
 
 
 class Add(NamedTuple):
-    group: Group
+    group: WorkerGroup
     #: The RAM that the tasks which it is for are expected to take.
     task_ram_bytes: int
 
@@ -82,9 +81,9 @@ class _Waiting(NamedTuple):
     ram_bytes: int
 
 
-class Scaling:
-    def __init__(self, placement: Placement, advisor: Advisor) -> None:
-        self._placement, self._advisor = placement, advisor
+class ScalingPolicy:
+    def __init__(self, placement: Placement, predictor: TaskPredictor) -> None:
+        self._placement, self._predictor = placement, predictor
         #: From asking for a worker until it has joined.
         self.start_s = _FIRST_START_S
         self._cpu_shares: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_CPU_SHARES_KEPT))
@@ -103,17 +102,17 @@ class Scaling:
 
     def tasks_without_slot(self, device: Device) -> list[tuple[Task, int]]:
         """The first task and the length of each queue that a new worker could serve."""
-        backlog = self._placement.backlog
+        pending = self._placement.pending
         return [
             (task, count)
-            for task, count in backlog.heads()
-            if "opaque" in (task.wait_reason, backlog.queue_of(task).reason)
+            for task, count in pending.heads()
+            if "opaque" in (task.wait_reason, pending.queue_of(task).reason)
             and task.allowed is None
             and not (task.external or task.resources or task.exclusive or task.devices)
             and self._is_per_process(task, device)
         ]
 
-    def decide(self, groups: list[Group], now_s: float) -> list[Change]:
+    def decide(self, groups: list[WorkerGroup], now_s: float) -> list[Change]:
         self._last_used_s = {
             worker.id: now_s if worker.leases else self._last_used_s.get(worker.id, now_s)
             for group in groups
@@ -139,15 +138,15 @@ class Scaling:
 
     def _is_per_process(self, task: Task, device: Device) -> bool:
         """An unknown kind waits for a slot too, and may then turn out to use only CuPy."""
-        if estimate := self._advisor.estimate(task, device):
+        if estimate := self._predictor.estimate(task, device):
             return estimate.is_per_process
         leases = self._placement.ledger.leases.values()
         return any(lease.scope is MemoryScope.PROCESS and lease.task.kind == task.kind for lease in leases)
 
-    def _may_grow(self, group: Group) -> bool:
+    def _may_grow(self, group: WorkerGroup) -> bool:
         if (key := self._abandoned.get(group.device.id)) is not None:
             leases = self._placement.ledger.leases.values()
-            if group.added or key in self._placement.backlog or any(lease.task.key == key for lease in leases):
+            if group.added or key in self._placement.pending or any(lease.task.key == key for lease in leases):
                 return False
             del self._abandoned[group.device.id]
         return (
@@ -157,7 +156,7 @@ class Scaling:
         )
 
     def _additions(
-        self, groups: list[Group], queues: list[tuple[Task, int]], starting_count: int, now_s: float
+        self, groups: list[WorkerGroup], queues: list[tuple[Task, int]], starting_count: int, now_s: float
     ) -> Iterator[Add]:
         """One worker at a time goes to the GPU that has the fewest, while one more pays."""
         kinds = {task.kind for task, _ in queues}
@@ -185,7 +184,7 @@ class Scaling:
             new_count += 1
             yield Add(group, max(task.ram_bytes for task in waiting[group]))
 
-    def _has_use_for(self, group: Group, count: int, waiting: list[_Waiting], kinds: set[str]) -> bool:
+    def _has_use_for(self, group: WorkerGroup, count: int, waiting: list[_Waiting], kinds: set[str]) -> bool:
         """Whether so many of the tasks could run at once, by the GPU's memory and the node's cores."""
         present_count = len(group.staying)
         if count > min(group.most_count, _GROWTH * present_count):
@@ -207,18 +206,18 @@ class Scaling:
 
     def _waiting(self, queues: list[tuple[Task, int]], device: Device, unknown_s: float) -> list[_Waiting]:
         """The next tasks of these queues, the most urgent first."""
-        backlog = self._placement.backlog
-        entries = sorted(entry for head, _ in queues for entry in islice(backlog.queue_of(head).entries, _LOOKAHEAD))
+        pending = self._placement.pending
+        entries = sorted(entry for head, _ in queues for entry in islice(pending.queue_of(head).entries, _LOOKAHEAD))
         waiting = []
         for _, _, task in entries[:_LOOKAHEAD]:
-            estimate = self._advisor.estimate(task, device)
+            estimate = self._predictor.estimate(task, device)
             duration_s = estimate.duration_s if estimate and estimate.duration_s is not None else unknown_s
             ram_bytes = estimate.host_bytes if estimate else 0
             waiting.append(_Waiting(task.kind, self._need_bytes(task, device), duration_s, ram_bytes))
         return waiting
 
     def _need_bytes(self, task: Task, device: Device) -> int:
-        estimate = self._advisor.estimate(task, device)
+        estimate = self._predictor.estimate(task, device)
         likely_bytes = estimate.likely_bytes if estimate and task.declared_bytes is None else 0
         return max(task.floor_bytes, likely_bytes) + task.input_bytes
 
@@ -228,12 +227,12 @@ class Scaling:
 
     @staticmethod
     def _free_in_s(lease: Lease, now_s: float) -> float:
-        left_s = remaining_s(lease, now_s)
+        left_s = lease.remaining_s(now_s)
         return lease.work_s(now_s) if left_s is None else left_s
 
     # Retiring
 
-    def _retirements(self, group: Group, now_s: float) -> Iterable[Retire]:
+    def _retirements(self, group: WorkerGroup, now_s: float) -> Iterable[Retire]:
         device = group.device
         movable = [worker for worker in group.added if worker not in group.pinned]
         # A device also looks stalled for the moment that it takes its workers to empty their caches.
@@ -265,10 +264,10 @@ class Scaling:
             if place < count or (not worker.leases and (is_pressed or now_s - self._last_used_s[worker.id] >= IDLE_S))
         ]
 
-    def _needs_of_waiting(self, group: Group) -> Iterator[int]:
+    def _needs_of_waiting(self, group: WorkerGroup) -> Iterator[int]:
         """Of the tasks that are next, and that no other GPU could take as it is."""
         devices = self._placement.ledger.devices.values()
-        for task, _ in self._placement.backlog.heads():
+        for task, _ in self._placement.pending.heads():
             if task.wait_reason == "memory" and (task.allowed is None or group.first.id in task.allowed):
                 need_bytes = self._need_bytes(task, group.device)
                 if task.allowed is not None or all(need_bytes > each.capacity_bytes for each in devices):

@@ -4,28 +4,84 @@ The advice comes from measurements, as plain data. It only ever delays a task: w
 has not started holds nobody back, so a graph that needs all its threads still gets them.
 """
 
+import functools
+from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from gpuflow.placement.ledger import Activity, Device, Hardware
-from gpuflow.placement.outlook import is_stuck
-from gpuflow.placement.pairing import Crowd, Pairing
-from gpuflow.placement.work import Policy, Task
+from gpuflow.placement.state import (
+    Activity,
+    Device,
+    Hardware,
+    Policy,
+    Task,
+)
+
+#: The kinds of some tasks, sorted.
+Kinds: TypeAlias = tuple[str, ...]
+#: A smaller slowdown is noise, and a smaller loss of throughput is no reason to wait.
+_NEGLIGIBLE = 0.03
+#: A large cluster asks about the same few mixes of kinds over and over.
+_ANSWERS_KEPT = 4096
+
 
 #: Holding a shorter task back would cost more in trips to the scheduler than it could save.
 LEAST_DURATION_S = 0.03
-#: A task that has run this many times as long as expected may be polling for another. A crowd excuses more, up to so
-#: many times the patience.
+#: A task that has run this many times as long as expected may be polling for another. Concurrency excuses more, up to
+#: so many times the patience.
 _OVERDUE = 4
-_CROWDED_PATIENCE = 30
+_SHARED_PATIENCE = 30
 #: Host tasks that want this share of the processors may outnumber them by this factor, which covers their pauses.
 _SATURATED, _OVERSUBSCRIPTION = 0.55, 1.15
 #: A task that wants less of a processor than this mostly waits.
 _BUSY_SHARE = 0.5
 
 
-class _Company(NamedTuple):
-    kinds: Crowd = ()
+class Pairing:
+    """Each neighbour adds its own delay. A pair that is not in the table counts as harmless, and so gets tried."""
+
+    def __init__(self, slowdowns: Mapping[tuple[str, str], float]) -> None:
+        self._delays = {pair: slowdown - 1 for pair, slowdown in slowdowns.items() if slowdown > 1 + _NEGLIGIBLE}
+        self.clashes = functools.lru_cache(_ANSWERS_KEPT)(self._clashes)
+        self.fit = functools.lru_cache(_ANSWERS_KEPT)(self._fit)
+
+    def __bool__(self) -> bool:
+        return bool(self._delays)
+
+    def friction(self, kind: str, co_tenants: Kinds) -> float:
+        """The run time that a newcomer would lose and cost its neighbours, in units of one task's."""
+        return sum(self._delays.get((kind, other), 0.0) + self._delays.get((other, kind), 0.0) for other in co_tenants)
+
+    def _clashes(self, kind: str, co_tenants: Kinds) -> bool:
+        """Whether less would get done with the newcomer than without. Among its own kind, its limit decides."""
+        if set(co_tenants) <= {kind}:
+            return False
+        return sum(self._speeds((*co_tenants, kind)).values()) < (1 - _NEGLIGIBLE) * sum(
+            self._speeds(co_tenants).values()
+        )
+
+    def _fit(self, kind: str, co_tenants: Kinds) -> float:
+        """The throughput with the newcomer, where 1 is what the tasks would reach if each kept to its own kind.
+
+        Raw throughput would pair the easy kinds with each other, and leave the hard ones to each other.
+        """
+        size = len(co_tenants) + 1
+        return sum(
+            speed * min(1.0, (1 + (size - 1) * self._delays.get((each, each), 0.0)) / size)
+            for each, speed in self._speeds((*co_tenants, kind)).items()
+        )
+
+    def _speeds(self, co_tenants: Kinds) -> dict[str, float]:
+        """By kind, what its tasks get done together, in units of one task alone."""
+        counts, speeds = Counter(co_tenants), {}
+        for kind, count in counts.items():
+            delays = (self._delays.get((kind, other), 0.0) * (n - (other == kind)) for other, n in counts.items())
+            speeds[kind] = count / (1 + sum(delays))
+        return speeds
+
+
+class _CoTenants(NamedTuple):
+    kinds: Kinds = ()
     #: The last of the priorities that their users gave them.
     last_priority: tuple[object, ...] = ()
 
@@ -40,7 +96,7 @@ class Sharing:
         self.has_advice = False
         # The current round's. Within it a device only gains leases, so their number tells a stale entry.
         self._now_s = 0.0
-        self._companies: dict[Device, tuple[int, _Company]] = {}
+        self._co_tenants_by_device: dict[Device, tuple[int, _CoTenants]] = {}
 
     def set_limit(self, hardware: Hardware, kind: str, count: int) -> None:
         """The most tasks of a kind that it pays to run on one such device."""
@@ -61,7 +117,7 @@ class Sharing:
 
     def begin_round(self, now_s: float) -> None:
         self._now_s = now_s
-        self._companies.clear()
+        self._co_tenants_by_device.clear()
 
     def competes(self, task: Task, device: Device, *, uses_memory: bool) -> bool:
         """A host device is also its processors, which PyTorch or plain Python can keep busy without any array."""
@@ -69,7 +125,7 @@ class Sharing:
             return uses_memory
         return task.kind in self._cpu_uses and self._cpu_uses[task.kind][0] >= _BUSY_SHARE
 
-    def is_crowded(self, task: Task, device: Device) -> bool:
+    def is_at_limit(self, task: Task, device: Device) -> bool:
         """Whether the device already runs as many of the task's kind as pays."""
         limit = self._limits.get((device.hardware, task.kind))
         share, busy_cores = self._cpu_uses.get(task.kind, (0.0, 0.0))
@@ -78,53 +134,53 @@ class Sharing:
             limit = min(limit, max(device.cores, round(_OVERSUBSCRIPTION * device.cores / share)))
         if limit is None or limit > len(device.leases) or limit >= _threads(device):
             return False
-        return self._company(device).kinds.count(task.kind) >= limit
+        return self._co_tenants(device).kinds.count(task.kind) >= limit
 
     def clashes(self, task: Task, device: Device) -> bool:
         """Whether it would lower the throughput of a device's other kinds, none of which its user put after it."""
         if not (pairing := self._pairings.get(device.hardware)):
             return False
-        company = self._company(device)
-        return pairing.clashes(task.kind, company.kinds) and company.last_priority <= task.priority[:1]
+        co_tenants = self._co_tenants(device)
+        return pairing.clashes(task.kind, co_tenants.kinds) and co_tenants.last_priority <= task.priority[:1]
 
     def fit(self, task: Task, device: Device) -> float | None:
         """How well the task would suit those on the device; None if there are none, or nothing is known."""
         pairing = self._pairings.get(device.hardware)
-        return pairing.fit(task.kind, kinds) if pairing and (kinds := self._company(device).kinds) else None
+        return pairing.fit(task.kind, kinds) if pairing and (kinds := self._co_tenants(device).kinds) else None
 
     def friction(self, task: Task, device: Device) -> float:
         """How much worse than an empty device this one suits the task; 0 is no worse."""
         pairing = self._pairings.get(device.hardware)
-        return pairing.friction(task.kind, self._company(device).kinds) if pairing else 0.0
+        return pairing.friction(task.kind, self._co_tenants(device).kinds) if pairing else 0.0
 
     def is_last_place(self, device: Device) -> bool:
         """Whether starting one task would keep another out. Until then there is no choice to make."""
         return len(device.leases) + 1 >= _threads(device)
 
-    def _company(self, device: Device) -> _Company:
-        entry = self._companies.get(device)
+    def _co_tenants(self, device: Device) -> _CoTenants:
+        entry = self._co_tenants_by_device.get(device)
         if entry is None or entry[0] != len(device.leases):
-            entry = self._companies[device] = (len(device.leases), self._at_work(device))
+            entry = self._co_tenants_by_device[device] = (len(device.leases), self._at_work(device))
         return entry[1]
 
-    def _at_work(self, device: Device) -> _Company:
+    def _at_work(self, device: Device) -> _CoTenants:
         """None count once it looks as if the device's tasks wait for more to start."""
         now_s, patience_s, tasks = self._now_s, self._policy.patience_s, []
         for lease in device.leases.values():
-            if lease.seceded:
+            if lease.has_seceded:
                 continue
-            if is_stuck(lease, now_s):
-                return _Company()
+            if lease.is_stuck(now_s):
+                return _CoTenants()
             duration_s = lease.duration_s
             usual_s = _OVERDUE * (duration_s or 0.0)
-            allowance_s = patience_s + min(usual_s * len(device.leases), usual_s + _CROWDED_PATIENCE * patience_s)
+            allowance_s = patience_s + min(usual_s * len(device.leases), usual_s + _SHARED_PATIENCE * patience_s)
             if lease.work_s(now_s) > allowance_s:
                 if now_s - device.finished_s > allowance_s:
-                    return _Company()
+                    return _CoTenants()
             elif lease.activity is Activity.BUSY and lease.wanted_bytes is None and is_sizeable(duration_s):
                 tasks += [lease.task] if self.competes(lease.task, device, uses_memory=lease.uses_device) else []
         kinds = tuple(sorted(task.kind for task in tasks))
-        return _Company(kinds, max((task.priority[:1] for task in tasks), default=()))
+        return _CoTenants(kinds, max((task.priority[:1] for task in tasks), default=()))
 
 
 def is_sizeable(duration_s: float | None) -> bool:

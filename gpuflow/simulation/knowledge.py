@@ -28,7 +28,7 @@ def _typical_transfer_s(size_bytes: int) -> float:
 
 
 class Knowledge:
-    """Placement's `Advisor`. This one is told every task's run time and learns nothing."""
+    """Placement's `TaskPredictor`. This one is told every task's run time and learns nothing."""
 
     #: Whether leases are kept to, and whether `observe` wants to be called.
     is_metered, learns = True, False

@@ -1,7 +1,7 @@
 """Which ready task starts where, and what is done to make room for it."""
 
 from gpuflow.errors import DoesNotFit
-from gpuflow.placement import Estimate, Grant, Revoke, Spill
+from gpuflow.placement import Activity, Estimate, Grant, Revoke, Spill
 from tests.placement.world import MB, Script, World, script
 
 
@@ -86,6 +86,25 @@ def test_nothing_is_admitted_while_a_spill_is_under_way(world):
     assert not world.decide()
 
 
+def test_a_result_is_spilled_at_once_if_its_user_ended_while_a_spill_found_it_in_use(world):
+    (node,) = world.nodes.values()
+    store(world, node, big=90)
+    world.submit(script("user", 0, terms={"inputs": {"big": 90 * MB}}))
+    grower = world.submit(script("grower", 120, expected_mb=1))
+    world.step("user")
+    (user_run, grower_run) = node.running
+    world.placement.observed(user_run.lease, Activity.WAITING, None, world.now_s)
+    world.advance(node, grower_run)
+    world.hear(node)
+    assert any(isinstance(decision, Spill) and decision.thorough for decision in world.decide())
+    while node.orders:
+        world.obey(node)
+    world.advance(node, user_run)
+    node.reports.rotate()  # the task's end passes the spill's answer
+    world.settle()
+    assert grower.lease.size_bytes >= 120 * MB and not node.stored
+
+
 def test_garbage_is_collected_before_a_task_is_refused_and_the_error_says_what_stays(world):
     (node,) = world.nodes.values()
     store(world, node, cache=150)
@@ -160,7 +179,7 @@ def test_a_program_takes_whole_devices_of_one_host_once_they_are_empty(world):
     assert world.running_keys() == {"first"}
     world.step()
     world.step()
-    assert world.running_keys() == {"program"} and len(program.lease.companions) == 1
+    assert world.running_keys() == {"program"} and len(program.lease.other_devices) == 1
 
 
 def test_tasks_with_amounts_of_resources_of_their_own_share_queues_and_a_smaller_one_still_starts(world):
@@ -169,10 +188,10 @@ def test_tasks_with_amounts_of_resources_of_their_own_share_queues_and_a_smaller
     for number in range(20):
         world.submit(script(f"t{number}", 1, terms={"resources": {"MEM": 509 - number}}))
     world.settle()
-    assert world.running_keys() == {"t0", "t18"} and len(list(world.placement.backlog.heads())) == 1
+    assert world.running_keys() == {"t0", "t18"} and len(list(world.placement.pending.heads())) == 1
 
 
-def test_the_cost_of_a_round_does_not_grow_with_the_backlog_or_the_cluster():
+def test_the_cost_of_a_round_does_not_grow_with_the_queue_or_the_cluster():
     def estimates_in_a_round(workers, tasks):
         world, asked = World(), []
         for number in range(workers):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from gpuflow.placement import Device, Estimate, Lease, Placement, Task, Worker
-from gpuflow.placement.scaling import IDLE_S, Add, Group, Retire, Scaling
+from gpuflow.placement.scaling import IDLE_S, Add, Retire, ScalingPolicy, WorkerGroup
 from gpuflow.records import MemoryScope
 
 MB = 10**6
@@ -16,12 +16,12 @@ CONTEXT_BYTES = 50 * MB
 class Node:
     def __init__(self, gpus=1, **facts):
         self.placement = Placement(self)
-        self.scaling = Scaling(self.placement, self)
+        self.scaling = ScalingPolicy(self.placement, self)
         self.scaling.note_cpu_share("train", 0.05)
         self._estimates, self._keys = {}, itertools.count()
         facts = {"most_count": 8, "cores": 8, **facts}
         devices = [Device(f"gpu{gpu}", CARD_BYTES, "cuda", context_bytes=CONTEXT_BYTES) for gpu in range(gpus)]
-        self.groups = [Group(self._join(device), **facts) for device in devices]
+        self.groups = [WorkerGroup(self._join(device), **facts) for device in devices]
         self.group = self.groups[0]
 
     def estimate(self, task, device):
@@ -38,16 +38,16 @@ class Node:
 
     def run(self, size_mb, seconds=10.0, worker=None):
         task = self._task(size_mb, seconds)
-        lease = Lease(task, worker or self.group.first, size_mb * MB, self._estimates[task.key], 0.0)
-        self.placement.ledger.open(lease)
+        lease = Lease(task, worker or self.group.first, size_mb * MB, self._estimates[task.key])
+        self.placement.ledger.grant(lease, lease.size_bytes, 0.0)
         self.placement.started(lease, 0.0)
         return lease
 
     def queue(self, sizes_mb, seconds=10.0, reason="opaque", **terms):
         for size_mb in sizes_mb:
             task = self._task(size_mb, seconds, **terms)
-            self.placement.backlog.add(task)
-            task.wait_reason = self.placement.backlog.queue_of(task).reason = reason
+            self.placement.pending.add(task)
+            task.wait_reason = self.placement.pending.queue_of(task).reason = reason
 
     def decide(self, now_s=0.0):
         return self.scaling.decide(self.groups, now_s)
@@ -98,7 +98,7 @@ def test_contexts_come_first_out_of_what_a_stated_capacity_leaves():
 @pytest.mark.parametrize(("shares", "count"), [([1.0], 1), ([0.6], 2), ([1.0, 0.1], 3), ([], 1)])
 def test_cores_are_judged_by_how_busy_the_tasks_keep_them(shares, count):
     node = busy_node(cores=2)
-    node.scaling = Scaling(node.placement, node)
+    node.scaling = ScalingPolicy(node.placement, node)
     for share in shares:
         node.scaling.note_cpu_share("train", share)
     node.queue([100] * 20)
@@ -239,7 +239,7 @@ def test_a_task_that_fits_only_on_the_first_worker_is_moved_there_and_left_alone
     node.placement.set_capacity(node.group.device, CARD_BYTES)
     node.run(100)
     node.queue([100] * 20)
-    node.placement.backlog.add(lease.task)
+    node.placement.pending.add(lease.task)
     assert node.added_count() == 0
     node.placement.withdraw(lease.task.key)
     assert node.added_count() == 3

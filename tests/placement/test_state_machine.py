@@ -1,4 +1,4 @@
-"""Fit and progress under any order of events. `GPUFLOW_TEST_STEPS=1000000` makes the run long."""
+"""Fit, exclusivity and progress under any order of events. `GPUFLOW_TEST_STEPS=1000000` makes the run long."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ KINDS = ("a", "b", "c")
 any_index = st.integers(0, 63)
 sizes = st.sampled_from([0, 1, 10, 30, 45, 60, 90, 130, 190, 210]).map(lambda size: size * MB)
 knowledge = st.sampled_from(
-    ["exact", "low", "high", "unknown", "pattern", "wrong pattern", "per process", "per process low"]
+    ["exact", "low", "empty", "high", "unknown", "pattern", "wrong pattern", "per process", "per process low"]
 )
 quirks = st.sampled_from(
     [None] * 6 + ["declared", "exclusive", "immovable", "external", "no device", "two devices", "urgent", "pinned"]
@@ -32,12 +32,17 @@ def estimate_of(steps, knows, duration_s):
     peak = max(steps)
     if knows == "unknown":
         return None
-    size = {"low": peak // 9, "per process low": peak // 3, "high": 3 * peak}.get(knows, peak)
+    size = {"low": peak // 9, "empty": 0, "per process low": peak // 3, "high": 3 * peak}.get(knows, peak)
     levels = {"pattern": steps, "wrong pattern": steps[::-1]}.get(knows)
     pattern = levels and tuple((0.1 * index, level) for index, level in enumerate(levels))
     return Estimate(
         size, size, duration_s, pattern, is_per_process=knows.startswith("per process"), output_bytes=steps[-1] // 2
     )
+
+
+def names(lease):
+    """Those of its devices, which outlast their workers."""
+    return {device.id for device in lease.devices}
 
 
 def pick(items, index):
@@ -55,6 +60,8 @@ class Cluster(RuleBasedStateMachine):
         #: Devices that took memory which nobody could refuse, or that other processes took memory from.
         self.disturbed = set()
         self.least_reach_bytes = max(CAPACITIES.values())
+        #: The pairs of leases that came together while one of them might have been waiting for the other.
+        self.excused = set()
 
     def checked(self, decide):
         def decide_and_check_fit():
@@ -65,8 +72,11 @@ class Cluster(RuleBasedStateMachine):
                 if lease.worker.committed_bytes > before[lease.worker] and not lease.worker.device.soft:
                     assert lease.worker.room_bytes >= 0 and not lease.overdrawn_bytes
             for lease in (each.lease for each in decisions if isinstance(each, Grant)):
-                self.check_whole_devices(lease)
                 self.check_slot(lease)
+                if lease.other_devices:
+                    assert lease.worker.allocation in {worker.allocation for worker in lease.other_devices[0].workers}
+            for lease in (each.lease for each in decisions if isinstance(each, Grant | Grow)):
+                self.excuse(lease)
             return decisions
 
         return decide_and_check_fit
@@ -74,24 +84,47 @@ class Cluster(RuleBasedStateMachine):
     def check_slot(self, lease):
         for other in lease.worker.leases.values():
             if lease.has_slot and other.has_slot and other.id < lease.id and other.scope is MemoryScope.PROCESS:
-                assert other.seceded or other.activity is not Activity.BUSY
+                assert other.has_seceded or other.activity is not Activity.BUSY
 
     def is_sampled(self, script):
         is_per_process = script.terms.get("external") or (script.estimate and script.estimate.is_per_process)
         return is_per_process and not self.traits.get("meters_tasks")
 
-    def check_whole_devices(self, lease):
-        """By the devices' names, which outlast their workers."""
-
-        def names(lease):
-            return {device.id for device in (lease.worker.device, *lease.companions)}
-
-        if lease.task.devices == 2:
-            assert len(names(lease)) == 2 and "slice" not in names(lease)
-            assert lease.worker.allocation in {worker.allocation for worker in lease.companions[0].workers}
+    def excuse(self, newcomer):
+        """The documented ways in which a task comes to share a device with an exclusive one."""
         for other in self.world.placement.ledger.leases.values():
-            if other.companions and other.id < lease.id and lease.uses_device:
-                assert not names(other) & names(lease)
+            waits = other.activity >= Activity.WAITING
+            is_quiet = other.activity is Activity.IDLE and not other.task.owns_device
+            if other is newcomer or (other.is_exclusive and not (waits or other.has_seceded or is_quiet)):
+                is_excused = (
+                    other.is_probe
+                    and not other.task.owns_device
+                    and other.work_s(self.world.now_s) + other.stall_s(self.world.now_s) > 1
+                )
+            else:
+                is_excused = other.is_exclusive or waits or is_quiet
+            if is_excused:
+                self.excused.add(frozenset([newcomer, other]))
+
+    def check_exclusivity(self):
+        leases = list(self.world.placement.ledger.leases.values())
+        runs = [run for node in self.world.nodes.values() for run in node.running]
+        users = {ls for ls in leases if ls.size_bytes or ls.is_exclusive} | {
+            run.lease for run in runs if run.held_bytes
+        }
+        for lease in leases:
+            if lease.task.exclusive or lease.task.devices:
+                assert lease.is_exclusive and len(names(lease)) == (lease.task.devices or 1)
+                assert not lease.other_devices or "slice" not in names(lease)
+            for other in users - {lease} if lease.is_exclusive else ():
+                assert not names(lease) & names(other) or frozenset([lease, other]) in self.excused
+
+    def check_physical_fit(self, device):
+        """Nothing holds a sampled task to its lease, so fit is promised again once its overdraft has been absorbed."""
+        nodes = [self.world.nodes[worker.id] for worker in device.workers]
+        is_over = any(run.held_bytes > run.lease.size_bytes for node in nodes for run in node.running)
+        if not (device.soft or is_over or device.id in self.disturbed):
+            assert self.world.held_bytes(device) <= device.capacity_bytes
 
     @initialize(
         backend=st.sampled_from(["host", "cuda", "metered", "soft"]),
@@ -122,7 +155,7 @@ class Cluster(RuleBasedStateMachine):
     @rule(index=any_index)
     def restart_beside_a_program(self, index):
         leases = self.world.placement.ledger.leases.values()
-        if worker := pick((w for lease in leases for device in lease.companions for w in device.workers), index):
+        if worker := pick((w for lease in leases for device in lease.other_devices for w in device.workers), index):
             self.world.lose(self.world.nodes[worker.id])
             self.join(worker.device.id, worker.threads, worker.limit_bytes, worker.allocation)
 
@@ -158,7 +191,8 @@ class Cluster(RuleBasedStateMachine):
             world.submit(script)
         # On stock Dask too, a task that waits needs a thread for the one that it waits for.
         waiters = sum(each.awaits is not None and not each.secedes for each in world.scripts.values())
-        if wait and not quirk and (wait == "secede" or waiters < 3):
+        may_wait = not quirk or (quirk == "exclusive" and wait in ("event", "secede", "lock"))
+        if wait and may_wait and (wait == "secede" or waiters < 3):
             script.awaits, script.secedes = f"t{len(world.scripts)}", wait == "secede"
             script.waits_as = {"lock": Activity.LOCKED, "sleep": Activity.IDLE}.get(wait, Activity.WAITING)
             if wait == "spin" and not max(steps) and "inputs" not in terms and not knows.startswith("per process"):
@@ -235,17 +269,16 @@ class Cluster(RuleBasedStateMachine):
         for node in world.nodes.values():
             for run in node.running:
                 assert run.lease.is_sampled or run.held_bytes <= run.limit_bytes <= run.lease.size_bytes
-        has_sampled = any(map(self.is_sampled, world.scripts.values()))
+        self.check_exclusivity()
         for device in ledger.devices.values():
-            if not (device.soft or has_sampled or device.id in self.disturbed):
-                assert world.held_bytes(device) <= device.capacity_bytes
+            self.check_physical_fit(device)
         waiting = [s for s in world.scripts.values() if s.outcome is None and s.lease is None]
-        assert len(waiting) == len(world.placement.backlog)
+        assert len(waiting) == len(world.placement.pending)
         assert world.placement.next_decision_s is not None or not waiting
         if not any(each.leases or each.resident_bytes or not each.accepting for each in ledger.workers.values()):
             reach_bytes = min((min(w.room_bytes, w.reach_bytes) for w in ledger.workers.values()), default=0)
             could_run = [s.key for s in waiting if not s.terms.get("allowed") and self.need_bytes(s) <= reach_bytes]
-            is_spilling = any(each.spilling for each in ledger.workers.values())
+            is_spilling = any(each.is_spilling for each in ledger.workers.values())
             assert is_spilling or not could_run or self.disturbed, "every device idles"
 
     def teardown(self):
@@ -254,7 +287,7 @@ class Cluster(RuleBasedStateMachine):
             return
         if any(script.awaits == f"t{len(world.scripts)}" for script in world.scripts.values()):
             world.submit(Script(f"t{len(world.scripts)}", (MB,)))
-        if any(script.outcome is None and self.may_jam_a_device(script) for script in world.scripts.values()):
+        if any(script.outcome is None and self.may_block_a_device(script) for script in world.scripts.values()):
             # A known limit: a task that spins looks like one that works, so no wait beside it is ever given up.
             for script in world.scripts.values():
                 script.awaits = None if script.waits_as is Activity.BUSY else script.awaits
@@ -279,7 +312,7 @@ class Cluster(RuleBasedStateMachine):
     def need_bytes(self, script):
         return max(script.steps) + sum(script.terms.get("inputs", {}).values())
 
-    def may_jam_a_device(self, script):
+    def may_block_a_device(self, script):
         return self.is_sampled(script) or script.terms.get("exclusive") or (script.awaits and max(script.steps))
 
     def deserves(self, script, error):

@@ -13,7 +13,7 @@ def submit_program(world, size_mb=1):
 
 
 def devices_of(program):
-    return {device.id for device in (program.lease.worker.device, *program.lease.companions)}
+    return {device.id for device in (program.lease.worker.device, *program.lease.other_devices)}
 
 
 def test_a_mig_instance_is_never_one_of_several_devices():
@@ -42,7 +42,7 @@ def test_devices_that_cannot_be_combined_are_refused_with_the_cause(world, trait
 
 def test_a_device_stays_leased_while_its_worker_restarts(world):
     world.join("second")
-    (companion,) = submit_program(world).lease.companions
+    (companion,) = submit_program(world).lease.other_devices
     world.lose(world.nodes[companion.workers[0].id])
     world.join(companion.id)
     other = world.submit(script("other", 1))
@@ -55,7 +55,7 @@ def test_a_device_stays_leased_while_its_worker_restarts(world):
 
 def test_a_device_whose_worker_returns_after_the_program_has_ended_is_free(world):
     world.join("second")
-    (companion,) = submit_program(world).lease.companions
+    (companion,) = submit_program(world).lease.other_devices
     world.lose(world.nodes[companion.workers[0].id])
     world.finish()
     node = world.join(companion.id)

@@ -1,12 +1,18 @@
-"""What placement asks for. The ledger already reflects a decision when it is returned."""
+"""What placement asks for. The ledger already reflects a decision when it is returned.
+
+The events that go in are the methods of `Placement`.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from gpuflow.errors import GpuflowError
-from gpuflow.placement.ledger import Lease, Worker
-from gpuflow.placement.work import Task
+from gpuflow.placement.state import (
+    Lease,
+    Task,
+    Worker,
+)
 
 
 @dataclass(slots=True)

@@ -1,0 +1,366 @@
+"""How large a lease is at first, and what happens when its task needs more."""
+
+from dataclasses import dataclass, field
+
+from gpuflow.errors import GpuflowError, Stalled
+from gpuflow.placement.events import Decision, Fail, Grow, Refuse, Restart
+from gpuflow.placement.filters import (
+    can_all_peak,
+    larger_worker,
+    too_large,
+    ways_out,
+)
+from gpuflow.placement.queues import (
+    Reservation,
+)
+from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries, choose_victim
+from gpuflow.placement.state import (
+    Activity,
+    Device,
+    Estimate,
+    Lease,
+    LeaseState,
+    Ledger,
+    Policy,
+    RetryState,
+    Task,
+    TaskPredictor,
+    Worker,
+    leases_of,
+)
+from gpuflow.records import MemoryScope
+from gpuflow.units import format_seconds, format_size
+
+#: Covers the small arrays around a task's large ones, each of which would otherwise cost a round trip.
+_SLACK_BYTES = 64 * 1024
+#: The share of its peak that a task may hold on average, for its pattern to be followed.
+_PATTERN_WORTH = 2 / 3
+#: What an unfinished probe has used so far is scaled by this where growing is dear, for itself and for its siblings.
+PROBE_MARGIN = 1.5
+#: In multiples of the patience: how long a Python probe that must run alone waits for a device to empty before it
+#: settles for co-tenants.
+_PROBE_DRAIN_TIME = 5
+
+#: A task that wants this many times less than another holds is no threat to it.
+_DWARFED = 6
+#: A device on which nothing has changed is looked at no more often than this, so that rounds stay cheap.
+_REVIEW_S = 0.15
+
+
+class LeaseSizer:
+    def __init__(self, policy: Policy, predictor: TaskPredictor, retries: Retries) -> None:
+        self._policy, self._predictor, self._retries = policy, predictor, retries
+
+    def predicted(self, task: Task, worker: Worker) -> Lease:
+        """The lease that the task would ask of the worker, by its estimate alone."""
+        estimate = self._predictor.estimate(task, worker.device)
+        return _first_lease(task, worker, estimate, self._retries.safety_margin(task.kind))
+
+    def propose(self, task: Task, worker: Worker, now_s: float) -> Lease:
+        """That lease, with what the probe of an unknown kind has shown so far."""
+        lease, device = self.predicted(task, worker), worker.device
+        if lease.estimate is not None or not lease.uses_device:
+            return lease
+        size_bytes, is_exclusive, has_slot = lease.size_bytes, lease.is_exclusive, lease.has_slot
+        probe = device.probe_of(task.kind)
+        if probe and probe.scope is MemoryScope.THREAD and probe.gives_way(self._policy, now_s):
+            has_slot = False
+        if task.declared_bytes is None:
+            if probe:
+                margin = 1 if probe.scope is MemoryScope.THREAD else PROBE_MARGIN
+                size_bytes = max(size_bytes, int(margin * (probe.seen_bytes or 0)) + lease.overhead_bytes)
+            elif self._probes_alone(task, device, now_s):
+                is_exclusive = True
+        return Lease(
+            task, worker, size_bytes, None, True, is_exclusive, lease.is_sampled, has_slot, None, lease.overhead_bytes
+        )
+
+    def _probes_alone(self, task: Task, device: Device, now_s: float) -> bool:
+        """Only a device with nothing else on it survives memory that no meter holds up."""
+        return not device.meters(task) and (
+            task.external
+            or device.is_empty(now_s)
+            or now_s - task.ready_s < _PROBE_DRAIN_TIME * self._policy.patience_s
+        )
+
+
+def _first_lease(task: Task, worker: Worker, estimate: Estimate | None, safety_margin: float) -> Lease:
+    """Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its neighbours' time.
+
+    So it starts near the likely peak, and nearer the upper bound for a kind that has had restarts. A task that cannot
+    wait or restart gets the upper bound, and so does a program, which may escape its meter in a container.
+    """
+    if task.devices == 0:
+        return Lease(task, worker, 0, estimate, uses_device=False, is_sampled=task.external)
+    device, retry = worker.device, task.retry
+    is_exclusive = task.owns_device or (retry is not None and retry.exclusive)
+    is_per_process = task.external or (estimate is not None and estimate.is_per_process)
+    is_unmeasurable = estimate is not None and estimate.is_unmeasurable
+    is_sampled = is_unmeasurable or (is_per_process and not device.meters(task))
+    is_exclusive = is_exclusive or is_unmeasurable or (task.external and device.is_exclusive_process)
+    pattern, overhead_bytes = None, 0
+    if task.declared_bytes is not None:
+        size = task.declared_bytes
+    elif estimate is None:
+        size = 0
+    elif is_sampled or task.external or not task.restartable or not estimate.upper_bytes:
+        size = estimate.upper_bytes
+    elif estimate.pattern and retry is None and safety_margin < 1 and _pattern_pays(estimate, device):
+        pattern = estimate.pattern
+        size = pattern[0][1]
+    else:
+        likely, upper = estimate.likely_bytes, estimate.upper_bytes
+        size = min(upper, int(1.02 * likely + _SLACK_BYTES + safety_margin * (upper - likely)))
+    if task.external and not is_sampled and task.declared_bytes is None:
+        overhead_bytes = max(device.context_bytes, estimate.unmetered_bytes if estimate else 0)
+        size += overhead_bytes
+    if retry is not None:
+        size = max(size, retry.floor_bytes, retry.retry_bytes)
+        if retry.exclusive and retry.out_of_memory_count:
+            size = max(size, device.capacity_bytes)
+    uses_device = bool(size or task.inputs or is_per_process or is_exclusive or estimate is None)
+    # A kind needs the slot until it is known not to.
+    needs_slot = device.backend == "cuda" and not task.external and (is_per_process or estimate is None)
+    return Lease(
+        task, worker, size, estimate, uses_device, is_exclusive, is_sampled, needs_slot, pattern, overhead_bytes
+    )
+
+
+def _pattern_pays(estimate: Estimate, device: Device) -> bool:
+    """Each step up costs a trip to the scheduler, so memory must be short and the pattern must save much of it."""
+    assert estimate.pattern
+    if 2 * (device.committed_bytes + estimate.likely_bytes) < device.capacity_bytes:
+        return False
+    if not (duration_s := estimate.duration_s):
+        return True
+    byte_seconds, until_s = 0.0, duration_s
+    for from_s, level_bytes in reversed(estimate.pattern):
+        byte_seconds, until_s = byte_seconds + level_bytes * max(0.0, until_s - from_s), min(until_s, from_s)
+    return byte_seconds <= _PATTERN_WORTH * duration_s * max(level for _, level in estimate.pattern)
+
+
+def probe_bytes(device: Device) -> int:
+    """A metered probe's first lease: enough that small tasks never have to ask."""
+    return device.capacity_bytes // 64
+
+
+@dataclass(slots=True)
+class _BlockedLeases:
+    """The blocked tasks of one device."""
+
+    #: Each with its reservation, once it has been the oldest.
+    leases: dict[Lease, Reservation | None] = field(default_factory=dict)
+    reservation: Reservation | None = None
+    #: The device's, at the last look.
+    revision: int | None = None
+    reviewed_s: float = 0.0
+
+
+class LeaseGrowth:
+    """Running tasks that need more than their lease: they grow, wait or move, or one of them restarts."""
+
+    def __init__(
+        self, ledger: Ledger, policy: Policy, reclaimer: Reclaimer, retries: Retries, decisions: list[Decision]
+    ) -> None:
+        self._ledger, self._policy, self._reclaimer, self._retries = ledger, policy, reclaimer, retries
+        self._decisions = decisions
+        self._blocked: dict[Device, _BlockedLeases] = {}
+        #: Tasks that may be waiting for a lock that a restarted task never released, and since when.
+        self._lock_suspects: dict[Lease, float] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._blocked or self._lock_suspects)
+
+    def add(self, lease: Lease) -> None:
+        blocked = self._blocked.setdefault(lease.worker.device, _BlockedLeases())
+        blocked.leases[lease], blocked.revision = None, None
+
+    def forget(self, lease: Lease) -> None:
+        self._remove(lease)
+        self._lock_suspects.pop(lease, None)
+
+    def suspect_leaked_lock(self, lease: Lease, now_s: float) -> None:
+        self._lock_suspects[lease] = now_s
+
+    def decide(self, now_s: float, *, more_workers_expected: bool) -> dict[Device, Reservation]:
+        """Returns the reservations of the tasks that are still blocked."""
+        reservations = {}
+        for device, blocked in list(self._blocked.items()):
+            if blocked.revision != device.revision or now_s - blocked.reviewed_s >= _REVIEW_S:
+                self._review(blocked, now_s, more_workers_expected)
+                blocked.revision, blocked.reviewed_s = device.revision, now_s
+            else:
+                self._reclaimer.keep_stall(device)
+            if blocked.leases and blocked.reservation:
+                reservations[device] = blocked.reservation
+        if self._lock_suspects:
+            self._fail_on_leaked_locks(now_s)
+        return reservations
+
+    def _review(self, blocked: _BlockedLeases, now_s: float, more_workers_expected: bool) -> None:
+        oldest_first = sorted(blocked.leases, key=lambda lease: lease.id)
+        unsettled = [lease for lease in oldest_first if not self._settle(lease, now_s, more_workers_expected)]
+        # No room that is made would help a lease that is shut out.
+        if waiting := [lease for lease in unsettled if not self._shut_out_by(lease, now_s)]:
+            self._reclaim(waiting, now_s, more_workers_expected)
+        blocked.reservation = None
+        if first := next((lease for lease in waiting if lease.state is LeaseState.BLOCKED), None):
+            blocked.reservation = blocked.leases[first] = blocked.leases[first] or Reservation(
+                first.worker, is_growth=True
+            )
+            blocked.reservation.review(first.missing_bytes, now_s)
+
+    def _shut_out_by(self, lease: Lease, now_s: float) -> Lease | None:
+        """The exclusive lease for which an empty one must wait, as a new task would."""
+        return None if lease.uses_device else self._ledger.exclusive_holder(lease.worker.device, now_s)
+
+    def _settle(self, lease: Lease, now_s: float, more_workers_expected: bool) -> bool:
+        worker, wanted_bytes = lease.worker, _wanted_bytes(lease)
+        holder = self._shut_out_by(lease, now_s)
+        if holder and holder.started_s is None and not holder.is_progressing(now_s):
+            self._reclaimer.revoke(holder)  # it waits for a thread that waits for it
+        if not holder and lease.missing_bytes <= max(worker.room_bytes, 0) and not self._should_defer(lease, now_s):
+            self._grow(lease, now_s)
+        elif lease.is_cancelled and lease.task.restartable:
+            self._unblock(Restart(lease, "it was cancelled while it waited for memory"), now_s)
+        elif wanted_bytes > worker.reach_bytes and not worker.device.soft and not more_workers_expected:
+            return self._move_or_refuse(lease, now_s)
+        else:
+            return False
+        return True
+
+    def _should_defer(self, lease: Lease, now_s: float) -> bool:
+        """Whether growing now, though it fits, invites a deadlock with tasks that will grow as well."""
+        worker, wanted_bytes = lease.worker, _wanted_bytes(lease)
+        room_after = worker.room_bytes - lease.missing_bytes
+        others = [ls for ls in worker.device.leases.values() if ls is not lease and ls.is_progressing(now_s)]
+        if _is_surprise(lease, wanted_bytes):
+            # Nobody knows where either will stop, so the one that is already growing keeps half the device to do it in.
+            return 2 * room_after < worker.reach_bytes and any(
+                other.growths
+                and now_s - other.grown_s < self._policy.patience_s
+                and lease.size_bytes <= other.size_bytes < _DWARFED * wanted_bytes
+                and _is_surprise(other, other.size_bytes)
+                for other in others
+            )
+        if not lease.pattern or not any(other.holds_memory for other in others):
+            return False
+        return not can_all_peak(
+            room_after,
+            (
+                (wanted_bytes if each is lease else each.size_bytes, each.peak_to_come_bytes(now_s))
+                for each in worker.device.leases.values()
+            ),
+        )
+
+    def _reclaim(self, waiting: list[Lease], now_s: float, more_workers_expected: bool) -> None:
+        # A task that holds nothing cannot be part of a deadlock, so the ones that do come first.
+        first = next((lease for lease in waiting if lease.holds_memory), waiting[0])
+        worker, task, missing_bytes = first.worker, first.task, first.missing_bytes
+        if missing_bytes <= worker.room_bytes:
+            return
+        prospect = self._reclaimer.make_room(worker, missing_bytes, task, now_s)
+        if prospect is Prospect.COMING:
+            return
+        holders = [lease for lease in leases_of(worker.contenders(missing_bytes)) if lease.holds_memory]
+        if victim := choose_victim(holders, now_s):
+            self._restart(victim, "every task on the device was waiting for memory; it had least work to lose", now_s)
+        elif worker.device.soft:
+            self._grow(first, now_s)
+        elif prospect is Prospect.EXHAUSTED and _wanted_bytes(first) + task.input_bytes > worker.reach_bytes:
+            if not more_workers_expected:
+                self._move_or_refuse(first, now_s)
+        elif not self._restart_for_lock(waiting, holders, now_s) and (
+            error := self._reclaimer.verdict(worker, task, _wanted_bytes(first), now_s)
+        ):
+            if task.restartable and any(ways_out(self._ledger, task, worker, _wanted_bytes(first), task.allowed)):
+                reason = f"no more room could be made for it on device {worker.device.id}"
+                self._restart(first, reason, now_s).dead_ends.update(each.id for each in worker.device.workers)
+            else:
+                self._refuse(first, error, now_s)
+
+    def _restart_for_lock(self, waiting: list[Lease], holders: list[Lease], now_s: float) -> bool:
+        """A holder that waits for a lock may be waiting for a blocked task, which lets go of it if it restarts."""
+        locked = [lease for lease in holders if lease.activity is Activity.LOCKED]
+        if not locked or self._reclaimer.anyone_works():
+            return False
+        for lease in waiting:
+            if lease.task.restartable and not (lease.task.retry and lease.task.retry.restarted_for_lock):
+                reason = f"it was waiting for memory while task {locked[0].task.key} was waiting for a lock"
+                self._restart(lease, reason, now_s).restarted_for_lock = True
+                self._lock_suspects.update(dict.fromkeys(locked, now_s))
+                return True
+        return False
+
+    def _fail_on_leaked_locks(self, now_s: float) -> None:
+        for lease, since_s in list(self._lock_suspects.items()):
+            waited_s = now_s - max(lease.activity_since_s, since_s)
+            overdue = lease.activity is Activity.LOCKED and waited_s >= self._policy.stall_timeout_s
+            if overdue and not self._reclaimer.anyone_works():
+                del self._lock_suspects[lease]
+                message = (
+                    f"task {lease.task.key} holds {format_size(lease.size_bytes)} of device {lease.worker.device.id} "
+                    f"and has waited {format_seconds(waited_s)} for a lock that a restarted task may never have "
+                    "released; take locks with `with`, not with a bare acquire()"
+                )
+                self._decisions.append(Fail(lease.task, Stalled(message)))
+
+    def _move_or_refuse(self, lease: Lease, now_s: float) -> bool:
+        task, worker, wanted_bytes = lease.task, lease.worker, _wanted_bytes(lease)
+        larger = larger_worker(self._ledger, task, worker, wanted_bytes)
+        if task.restartable and (larger or self._policy.wait_for_capacity):
+            reason = f"it needs {format_size(wanted_bytes)}, more than device {worker.device.id} can give"
+            self._restart(lease, reason, now_s).outgrew_bytes = worker.reach_bytes
+        else:
+            self._refuse(lease, too_large(task, wanted_bytes, worker), now_s)
+        return True
+
+    def _grow(self, lease: Lease, now_s: float) -> None:
+        wanted_bytes = _wanted_bytes(lease)
+        available = lease.size_bytes + max(lease.worker.room_bytes, 0)
+        # A margin takes at most a quarter of what the co-tenants could still have.
+        margin = min(_grown_bytes(lease, wanted_bytes) - wanted_bytes, (available - wanted_bytes) // 4)
+        self._ledger.grow(lease, max(lease.size_bytes, wanted_bytes + max(margin, 0)), now_s)
+        self._remove(lease)
+        self._decisions.append(Grow(lease))
+
+    def _restart(self, lease: Lease, reason: str, now_s: float) -> RetryState:
+        retry = self._retries.note_restart(lease.task, _wanted_bytes(lease))
+        self._unblock(Restart(lease, reason), now_s)
+        return retry
+
+    def _refuse(self, lease: Lease, error: GpuflowError, now_s: float) -> None:
+        self._unblock(Refuse(lease, error), now_s)
+
+    def _unblock(self, decision: Restart | Refuse, now_s: float) -> None:
+        state = LeaseState.RESTARTING if isinstance(decision, Restart) else LeaseState.RUNNING
+        self._ledger.unblock(decision.lease, state, now_s)
+        self._remove(decision.lease)
+        self._decisions.append(decision)
+
+    def _remove(self, lease: Lease) -> None:
+        if blocked := self._blocked.get(lease.worker.device):
+            blocked.leases.pop(lease, None)
+            if not blocked.leases:
+                del self._blocked[lease.worker.device]
+
+
+def _wanted_bytes(lease: Lease) -> int:
+    assert lease.wanted_bytes is not None
+    return lease.wanted_bytes
+
+
+def _grown_bytes(lease: Lease, wanted_bytes: int) -> int:
+    """What to give where there is room. The margin widens with each growth, so that many small ones take few trips."""
+    if lease.pattern and (levels := [level for _, level in lease.pattern if level >= wanted_bytes]):
+        return min(levels)
+    if wanted_bytes <= lease.most_bytes:
+        return lease.most_bytes  # it was trimmed between two of its peaks
+    return int(wanted_bytes * (1 + min(0.5, 0.02 * 2 ** min(lease.growths, 5)))) + _SLACK_BYTES
+
+
+def _is_surprise(lease: Lease, size_bytes: int) -> bool:
+    """Whether this is so far beyond the prediction that the task's final need is anyone's guess."""
+    expected = max(lease.first_bytes, lease.estimate.upper_bytes if lease.estimate else 0)
+    return size_bytes > 1.25 * expected + lease.worker.device.capacity_bytes / 100
