@@ -19,7 +19,7 @@ from distributed.comm import Comm, CommClosedError, connect, listen
 from distributed.versions import get_versions
 
 import gpuflow
-from gpuflow.cluster.messages import OP, Outcome, Sample
+from gpuflow.cluster.protocol import OP, Outcome, Sample
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.devices import DeviceInfo
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from gpuflow import __version__
-from gpuflow.cluster.program_kinds import features_from
+from gpuflow.programs.kinds import features_from
 from gpuflow.errors import InputError
 from gpuflow.formats import files
 from gpuflow.formats.profiles import is_profile, read_profile

@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster
 
 from gpuflow.cli.options import COUNT, script_options
 from gpuflow.cli.progress import print_summaries, showing_progress
-from gpuflow.cluster.opening import with_absolute_store
+from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.devices.driver import enable_driver_meter
 from gpuflow.errors import GpuflowWarning
 from gpuflow.launch.attaching import AttachedScript

@@ -1,28 +1,51 @@
 """Telling a task that works from one that sleeps or waits, so that the ledger knows what will end by itself."""
 
-import os
+import inspect
+import pkgutil
+import sys
 import time
 from dataclasses import dataclass
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 
-from gpuflow.cluster.running import Attempt
+from gpuflow.cluster.attempt import Attempt
+from gpuflow.cluster.compat.worker import LOCK_WAITS, OTHER_WAITS
+from gpuflow.cluster.protocol import Observed
 from gpuflow.placement import Activity
 
 #: A thread that uses less of a processor than this is quiet.
 _QUIET_CPU_SHARE = 0.02
 
-_DASK_FOLDER = f"{os.sep}distributed{os.sep}"
-_LOCK_FILES = ("lock.py", "multi_lock.py", "semaphore.py")
-#: A thread inside these is quiet because others work for it.
-_DELEGATING = tuple(f"{os.sep}{name}" for name in ("subprocess.py", "concurrent", "multiprocessing", "joblib"))
+#: A thread inside one of these is quiet because other threads or processes work for it.
+_DELEGATING = (
+    "subprocess:Popen.wait",
+    "subprocess:Popen.communicate",
+    "concurrent.futures:Future.result",
+    "concurrent.futures:Future.exception",
+    "concurrent.futures:wait",
+    "concurrent.futures:as_completed",
+    "concurrent.futures:Executor.__exit__",
+    "multiprocessing.connection:Connection.recv",
+    "multiprocessing.connection:wait",
+    "multiprocessing.pool:ApplyResult.wait",
+    "multiprocessing.pool:IMapIterator.next",
+    "multiprocessing.pool:Pool.join",
+    "multiprocessing.process:BaseProcess.join",
+    "multiprocessing.queues:Queue.get",
+    "joblib:Parallel.__call__",
+)
+_WAITS = {
+    **dict.fromkeys(_DELEGATING, Activity.BUSY),
+    **dict.fromkeys(OTHER_WAITS, Activity.WAITING),
+    **dict.fromkeys(LOCK_WAITS, Activity.LOCKED),
+}
 
 
 @dataclass(slots=True)
 class Watch:
     """Follows one attempt from look to look."""
 
-    #: The activity, the peak and the scope that the scheduler last heard of.
-    reported: tuple[int, int, int] | None = None
+    reported: Observed | None = None
     _looked_at_s: float | None = None
     _cpu_s: float = 0.0
     _quiet_s: float = 0.0
@@ -56,15 +79,22 @@ class Watch:
 
 
 def _doing(frame: FrameType | None) -> Activity:
-    """What the thread is doing if it is quiet, by the calls that it is inside."""
-    doing = Activity.IDLE
+    """What the thread is doing if it is quiet. A call counts by the identity of its code, never by its name."""
+    waits = _codes_of(tuple(name for name in _WAITS if _is_imported(name.partition(":")[0])))
+    found = []
     while frame is not None and frame.f_code is not Attempt.__call__.__code__:
-        path = frame.f_code.co_filename
-        if _DASK_FOLDER in path and frame.f_code.co_name == "acquire" and path.endswith(_LOCK_FILES):
-            return Activity.LOCKED
-        if _DASK_FOLDER in path and frame.f_code.co_name in ("sync", "result", "__next__"):
-            doing = Activity.WAITING
-        elif doing is Activity.IDLE and any(part in path for part in _DELEGATING):
-            doing = Activity.BUSY
+        if frame.f_code in waits:
+            found.append(waits[frame.f_code])
         frame = frame.f_back
-    return doing
+    # A lock's wait contains an ordinary one.
+    return max(found, default=Activity.IDLE)
+
+
+def _is_imported(name: str) -> bool:
+    """Wholly: the loop must not wait for a module that a task's thread is importing."""
+    return name in sys.modules and not getattr(sys.modules[name].__spec__, "_initializing", False)
+
+
+@cache
+def _codes_of(names: tuple[str, ...]) -> dict[CodeType, Activity]:
+    return {inspect.unwrap(pkgutil.resolve_name(name)).__code__: _WAITS[name] for name in names}

@@ -14,7 +14,7 @@ from gpuflow.store import read
 _NETWORK_LATENCY_S = 0.002
 
 
-class Calibrated:
+class Calibrations:
     """Reads the store, so make it off the loop. `bandwidth` is Dask's running figure, in bytes a second."""
 
     def __init__(self, store: str | None, bandwidth: Callable[[], float], warn: Callable[[str], None]) -> None:

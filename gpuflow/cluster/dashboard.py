@@ -11,8 +11,8 @@ from typing import Any
 
 from distributed import Scheduler
 from tornado import web
-from tornado.routing import PathMatches
 
+from gpuflow.cluster.compat.scheduler import add_page
 from gpuflow.records import Row
 
 _PAGE = "gpuflow"
@@ -23,42 +23,14 @@ def publish(
 ) -> Callable[[], None]:
     """Add the page and the metrics. Returns the function that withdraws them, which may be called again."""
     with ExitStack() as undo:
-        # Routes cannot be taken out of a Tornado application, but an application can be taken out of Dask's.
-        page = _prefix_pattern(scheduler) + _PAGE
-        sources = {"snapshot": snapshot, "recent_samples": recent_samples}
-        application = web.Application([(f"{page}/?", _PageHandler, sources), (f"{page}/state", _StateHandler, sources)])
-        scheduler.http_application.add_application(application)
-        undo.callback(scheduler.http_application.applications.remove, application)
-
-        if (tabs := _dashboard_tabs(scheduler)) is not None:
-            tabs.append(_PAGE)
-            undo.callback(tabs.remove, _PAGE)
-
+        handlers = {"/?": _PageHandler, "/state": _StateHandler}
+        add_page(undo, scheduler, _PAGE, handlers, snapshot=snapshot, recent_samples=recent_samples)
         if find_spec("prometheus_client"):
             from gpuflow.web.metrics import COLLECTOR
 
             COLLECTOR.add(snapshot)
             undo.callback(COLLECTOR.remove, snapshot)
         return undo.pop_all().close
-
-
-def _prefix_pattern(scheduler: Scheduler) -> str:
-    """The scheduler does not keep its `http_prefix`, so it is read back from one of Dask's own routes."""
-    for rule in scheduler.http_application.wildcard_router.rules:
-        pattern = rule.matcher.regex.pattern if isinstance(rule.matcher, PathMatches) else ""
-        if pattern.endswith(("/health$", "/metrics$")):
-            return pattern[: pattern.rindex("/") + 1]
-    return "/"
-
-
-def _dashboard_tabs(scheduler: Scheduler) -> list[str] | None:
-    """The list behind the dashboard's navigation bar, if Dask's Bokeh dashboard is running."""
-    if not any(hasattr(application, "app_paths") for application in scheduler.http_application.applications):
-        return None
-    from distributed.dashboard.scheduler import template_variables
-
-    tabs: list[str] = template_variables(scheduler)["pages"]
-    return tabs
 
 
 class _Handler(web.RequestHandler):

@@ -1,30 +1,25 @@
-"""Learning which sharing pays, during a live run. A thread fits; the scheduler's loop only receives plain advice."""
+"""Learning which sharing pays, during a live run. The fitter fits; the scheduler's loop receives plain advice."""
 
 import statistics
-import threading
-import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
 
+from gpuflow.cluster.fitting import Fitter, Urgency
+from gpuflow.cluster.prediction import PREPARED_KINDS
 from gpuflow.models.interference import SharingLearner, first_limit, is_measurable, kind_profile
 from gpuflow.placement import Hardware, Placement
 from gpuflow.placement.sharing import is_sizeable
 from gpuflow.records import Features, Row, json_object
 from gpuflow.store import History, read
 
-#: Fitting shares the GIL with the scheduler. It may use this share of the time, and this much more for a new kind.
-_TIME_SHARE = 0.02
-_SAVED_S = 0.15
-#: The attempts of one wave end together, and are fitted together.
-_GATHER_S = 0.003
+#: A kind is fitted at once whenever its attempts have grown by this share, so ever more rarely.
+_NEWS_GROWTH = 0.05
 _MOST_PENDING = 4096
 _ALONE = 1.05
 _CPU_USES_KEPT = 48
-#: So many kinds of the history are learned before any task asks for them.
-_PREPARED_KINDS = 32
 _KERNELS_PROFILED = 20_000
 _COLUMNS = ("kind", "kind_version", "device_id", "status", "features", "duration_s", "concurrency")
 
@@ -43,40 +38,38 @@ class Interference:
         placement: Placement,
         store: str,
         history: History | None,
-        *,
+        fitter: Fitter,
         on_loop: Callable[..., None],
-        on_learned: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        """The three callables are called from the thread. `on_loop(function, *arguments)` runs that on the loop."""
-        self._sharing, self._devices = placement.sharing, placement.ledger.devices
-        self._backlog, self._store, self._history = placement.backlog, store, history
-        self._on_loop, self._on_learned, self._warn = on_loop, on_learned, warn
+        """Both are called from the fitter's thread. `on_loop(function, *arguments)` runs that on the loop."""
+        self._placement, self._sharing, self._store, self._history = placement, placement.sharing, store, history
+        self._fitter, self._on_loop, self._warn = fitter, on_loop, warn
         self._pending: deque[tuple[Hardware, Row]] = deque(maxlen=_MOST_PENDING)
         #: Back ends and kinds that have had a first limit, or have a history to give them one.
         self._known = set(history.kinds()) if history else set()
-        self._remembered_count = len(self._known)
-        #: The others have never taken long enough to be held back, or to count as company.
+        #: By kind: the attempts so far, and those at its last urgent fit.
+        self._counts: Counter[str] = Counter()
+        self._fitted_counts: Counter[str] = Counter()
+        #: The others have never taken long enough to be held back, or to count as co-tenants.
         self._sizeable_kinds: set[str] = set()
         self._cpu_uses: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=_CPU_USES_KEPT))
         #: Whether what the history says has reached placement.
         self.is_prepared = False
-        self._wake, self._closed = threading.Event(), threading.Event()
-        # The thread's own:
+        self._has_failed = False
+        # The fitter's own:
         self._unrecalled = set(self._known)
         self._studies: dict[Hardware, _Study] = defaultdict(_Study)
         self._models: dict[tuple[str, str], str | None] = {}
         self._profiles: dict[str, Features] = {}
         self._pair_fits = 0
-        threading.Thread(target=self._run, name="gpuflow-interference", daemon=True).start()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._wake.set()
+        fitter.request(self, Urgency.NOW)
 
     def observe(self, row: Row) -> None:
         """Take the row of an attempt that has ended."""
-        if not is_measurable(row) or self._closed.is_set() or not (device := self._devices.get(row["device_id"])):
+        if not is_measurable(row) or self._has_failed:
+            return
+        if (device := self._placement.ledger.devices.get(row["device_id"])) is None:
             return
         if is_sizeable(row["duration_s"]):
             self._sizeable_kinds.add(row["kind"])
@@ -89,8 +82,12 @@ class Interference:
             self._note_cpu_use(row["kind"], [row])
         self._pending.append((device.hardware, row))
         # While tasks run alone and none waits, advice changes nothing, and fitting it would only delay the loop.
-        if row["concurrency"] > _ALONE or self._backlog or (device.backend, row["kind"]) in self._unrecalled:
-            self._wake.set()
+        kind = row["kind"]
+        self._counts[kind] += 1
+        if row["concurrency"] > _ALONE or self._placement.pending or (device.backend, kind) in self._unrecalled:
+            if is_news := self._counts[kind] >= (1 + _NEWS_GROWTH) * self._fitted_counts[kind]:
+                self._fitted_counts[kind] = self._counts[kind]
+            self._fitter.request(self, Urgency.NOW if is_news else Urgency.ROUTINE)
 
     def _note_cpu_use(self, kind: str, rows: list[Row]) -> None:
         uses = self._cpu_uses[kind]
@@ -102,34 +99,23 @@ class Interference:
             shares, busy_cores = zip(*uses, strict=True)
             self._sharing.set_cpu_use(kind, max(shares), statistics.median(busy_cores))
 
-    def _run(self) -> None:
+    def fit(self) -> None:
         try:
-            self._prepare()
-            budget_s, counted_at_s, known_count = 0.0, time.monotonic(), self._remembered_count
-            while not self._closed.is_set():
-                self._wake.clear()
-                before_s = time.thread_time()
+            if not self.is_prepared:
+                self._prepare()
+            if not self._has_failed:
                 self._fit()
-                self.is_prepared = True
-                now_s = time.monotonic()
-                budget_s = min(_SAVED_S, budget_s + _TIME_SHARE * (now_s - counted_at_s))
-                budget_s, counted_at_s = budget_s - (time.thread_time() - before_s), now_s
-                self._wake.wait()
-                if known_count < len(self._known):
-                    budget_s, known_count = min(_SAVED_S, budget_s + _SAVED_S), len(self._known)
-                self._closed.wait(max(_GATHER_S, -budget_s / _TIME_SHARE))
         except Exception as error:
-            self.is_prepared = True
-            if not self._closed.is_set():
-                self._closed.set()
-                self._on_loop(self._sharing.forget_advice)
-                self._warn(f"learning from overlaps failed, so tasks now share a device whenever they fit: {error!r}")
+            self._has_failed = True
+            self._on_loop(self._sharing.forget_advice)
+            self._warn(f"learning from overlaps failed, so tasks now share a device whenever they fit: {error!r}")
+        self.is_prepared = True
 
     def _prepare(self) -> None:
         if self._history and self._unrecalled:
             devices = read(self._store, "devices", columns=["run_id", "device_id", "model"]).to_pylist()
             self._models = {(row["run_id"], row["device_id"]): row["model"] for row in devices}
-            for backend, kind in self._history.kinds()[-_PREPARED_KINDS:]:
+            for backend, kind in self._history.kinds()[-PREPARED_KINDS:]:
                 self._recall(backend, kind)
 
     def _recall(self, backend: str, kind: str) -> None:
@@ -160,8 +146,6 @@ class Interference:
             for kind in study.stale_kinds:
                 if limit := study.learner.limit(kind):
                     self._on_loop(self._sharing.set_limit, hardware, kind, limit)
-            if study.stale_kinds:
-                self._on_learned()
             study.stale_kinds.clear()
             if study.learner.has_news_of_pairs:
                 profiles = self._current_profiles() if hardware[0] == "cuda" else None

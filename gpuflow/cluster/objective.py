@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from distributed import Scheduler
 
-from gpuflow.cluster.fleet import Fleet, Member
+from gpuflow.cluster.registry import WorkerRegistry
+from gpuflow.cluster.worker_state import WorkerState
 from gpuflow.cluster.recorder import Recorder
 from gpuflow.placement import Placement
 from gpuflow.planning.front import LEAST_TIME_WEIGHT, choose_plan, time_energy_front, time_weight
@@ -23,8 +24,8 @@ _MOST_TASKS_PER_DEVICE = 16
 _REVIEW_BUDGET = 64
 
 
-def nameplate_of(scheduler: Scheduler, member: Member) -> Nameplate:
-    address, info = member.worker.id, member.info
+def nameplate_of(scheduler: Scheduler, state: WorkerState) -> Nameplate:
+    address, info = state.worker.id, state.info
     name = str(scheduler.workers[address].name)
     return Nameplate(address, name, info.device_id, info.backend, info.model, info.has_energy_counter)
 
@@ -42,9 +43,9 @@ class Objective:
     """Placement by itself aims at time, so with that objective this does nothing."""
 
     def __init__(
-        self, scheduler: Scheduler, settings: Settings, placement: Placement, fleet: Fleet, recorder: Recorder
+        self, scheduler: Scheduler, settings: Settings, placement: Placement, registry: WorkerRegistry, recorder: Recorder
     ) -> None:
-        self._scheduler, self._placement, self._fleet, self._recorder = scheduler, placement, fleet, recorder
+        self._scheduler, self._placement, self._registry, self._recorder = scheduler, placement, registry, recorder
         self._watts = settings.watts
         self._weight = max(time_weight(settings.objective), LEAST_TIME_WEIGHT) if settings.mode == "place" else 1.0
         #: By kind and device.
@@ -53,9 +54,9 @@ class Objective:
         #: Kinds to plan for, the longest overdue first.
         self._due: dict[str, None] = {}
 
-    def lack_of_watts(self, member: Member) -> Exception | None:
+    def lack_of_watts(self, state: WorkerState) -> Exception | None:
         """Such a device cannot be compared, so it stays open to every task."""
-        return nameplate_of(self._scheduler, member).lack_of_watts(self._watts) if self._weight < 1 else None
+        return nameplate_of(self._scheduler, state).lack_of_watts(self._watts) if self._weight < 1 else None
 
     def observe(self, row: Row) -> None:
         """Learn from a row of `attempts`."""
@@ -84,17 +85,17 @@ class Objective:
 
     def _task_counts(self) -> Counter[str]:
         counts = Counter(lease.task.kind for lease in self._placement.ledger.leases.values())
-        for task, length in self._placement.backlog.heads():
+        for task, length in self._placement.pending.heads():
             counts[task.kind] += length
         return counts
 
     def _note_power(self) -> None:
-        for member in self._fleet.members.values():
-            device_id, power_w = member.info.device_id, member.sample.power_w
-            if power_w is None or not member.info.has_energy_counter:
+        for state in self._registry.workers.values():
+            device_id, power_w = state.info.device_id, state.sample.power_w
+            if power_w is None or not state.info.has_energy_counter:
                 continue
             self._idle_w[device_id] = min(power_w, self._idle_w.get(device_id, power_w))
-            for kind in {execution.job.kind for execution in self._recorder.running.get(device_id, {}).values()}:
+            for kind in {record.task.kind for record in self._recorder.running.get(device_id, {}).values()}:
                 cost = self._cost(kind, device_id)
                 cost.metered_w = _mean(cost.metered_w, power_w)
 
@@ -105,7 +106,7 @@ class Objective:
         costs: list[tuple[float, float, float]] = []
         for device in self._placement.ledger.devices.values():
             workers = [worker.id for worker in device.workers if worker.accepting]
-            if workers and (figures := self._figures(kind, self._fleet.members[workers[0]])):
+            if workers and (figures := self._figures(kind, self._registry.workers[workers[0]])):
                 workers_by_device.append(workers)
                 costs.append(figures)
             else:
@@ -118,13 +119,13 @@ class Objective:
             open_workers += workers if count else []
         self._placement.plan(kind, open_workers)
 
-    def _figures(self, kind: str, member: Member) -> tuple[float, float, float] | None:
+    def _figures(self, kind: str, state: WorkerState) -> tuple[float, float, float] | None:
         """Seconds and joules for each task, and idle watts. None while any is unknown."""
-        device_id = member.info.device_id
+        device_id = state.info.device_id
         cost = self._costs[kind].get(device_id)
         if cost is None or cost.attempts < _ATTEMPTS_TO_JUDGE:
             return None
-        stated = nameplate_of(self._scheduler, member).stated_watts(self._watts)
+        stated = nameplate_of(self._scheduler, state).stated_watts(self._watts)
         busy_w, idle_w = stated or (None, self._idle_w.get(device_id, 0.0))
         busy_w = cost.metered_w or busy_w
         task_s = max(cost.task_s, 1e-6)

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuflow.cluster.jobs import Job
-from gpuflow.cluster.messages import Outcome
+from gpuflow.cluster.protocol import Outcome
+from gpuflow.cluster.task import ReadyTask
 from gpuflow.devices import DeviceInfo, EnergyAccount
 from gpuflow.placement import Lease
 from gpuflow.records import MAX_NEIGHBOURS, Row
@@ -22,12 +22,12 @@ _FUNCTIONS_LISTED = 200
 
 
 @dataclass(slots=True, eq=False)
-class Execution:
+class OpenRecord:
     """An attempt that has started."""
 
     id: str
     number: int
-    job: Job
+    task: ReadyTask
     lease: Lease | None
     worker: str
     device: DeviceInfo
@@ -39,7 +39,7 @@ class Execution:
 
     @property
     def is_on_device(self) -> bool:
-        return self.job.devices != 0
+        return self.task.devices != 0
 
     @property
     def backend(self) -> str:
@@ -64,14 +64,14 @@ class Recorder:
     def __init__(self, writer: StoreWriter, run_id: str) -> None:
         self._writer, self._run_id = writer, run_id
         self._serials = itertools.count(1)
-        self._numbers: dict[int, int] = {}
-        self._older_numbers: dict[int, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._older_numbers: dict[Hashable, int] = {}
         self._energy: dict[str, EnergyAccount] = {}
         #: Rows whose energy the device's next sample will tell.
         self.awaiting_energy: dict[str, Row] = {}
         self._devices: set[str] = set()
         #: By device; None for the tasks that take none.
-        self.running: dict[str | None, dict[str, Execution]] = {}
+        self.running: dict[str | None, dict[str, OpenRecord]] = {}
         self.most_running: Counter[str | None] = Counter()
         self.statuses: Counter[str] = Counter()
         self.functions: dict[str, FunctionTotals] = {}
@@ -109,29 +109,29 @@ class Recorder:
         self.recent_samples.append(dict(row))
         self._writer.append("samples", row)
 
-    def started(self, job: Job, lease: Lease | None, worker: str, device: DeviceInfo, at: float) -> Execution:
-        execution = Execution(self._new_id(), self._number(job.key), job, lease, worker, device, at)
-        device_id = device.device_id if execution.is_on_device else None
+    def started(self, task: ReadyTask, lease: Lease | None, worker: str, device: DeviceInfo, at: float) -> OpenRecord:
+        record = OpenRecord(self._new_id(), self._number(task.key), task, lease, worker, device, at)
+        device_id = device.device_id if record.is_on_device else None
         beside = self.running.setdefault(device_id, {})
-        beside[execution.id] = execution
+        beside[record.id] = record
         if len(beside) > self.most_running[device_id]:
             self.most_running[device_id] = len(beside)
         if self._energy and device_id in self._energy:
-            self._energy[device_id].started(execution.id, at)
-        return execution
+            self._energy[device_id].started(record.id, at)
+        return record
 
     def journal_running(self) -> None:
         """Most attempts end before this is next called, and are then written only once."""
         for beside in self.running.values():
-            for execution in beside.values():
-                if not execution.is_journalled:
-                    execution.is_journalled = True
-                    self._writer.begin(self._row_at_start(execution))
+            for record in beside.values():
+                if not record.is_journalled:
+                    record.is_journalled = True
+                    self._writer.begin(self._row_at_start(record))
 
-    def ended(self, execution: Execution, outcome: Outcome) -> Row:
-        execution.started_at = outcome.started_at
-        self._leave(execution, outcome.ended_at)
-        row, lease = self._row_at_start(execution), execution.lease
+    def ended(self, record: OpenRecord, outcome: Outcome) -> Row:
+        record.started_at = outcome.started_at
+        self._leave(record, outcome.ended_at)
+        row, lease = self._row_at_start(record), record.lease
         elapsed_s = outcome.ended_at - outcome.started_at
         row.update(
             status=outcome.status,
@@ -140,7 +140,7 @@ class Recorder:
             ended_at=outcome.ended_at,
             duration_s=max(elapsed_s - outcome.stalled_s, 0.0),
             stalled_s=outcome.stalled_s,
-            neighbours=execution.neighbours,
+            neighbours=record.neighbours,
             overdrawn_bytes=max(outcome.overdrawn_bytes, lease.overdrawn_bytes if lease else 0),
             peak_bytes=outcome.peak_bytes,
             peak_method=outcome.peak_method,
@@ -149,84 +149,82 @@ class Recorder:
             usage=[{"t_s": t_s, "bytes": size} for t_s, size in outcome.usage] if outcome.usage else None,
         )
         extra = row["extra"]
-        if execution.is_on_device:
+        if record.is_on_device:
             # Overlaps that neighbours booked are from when it was handed to a thread, which is before it started.
-            concurrency = 1 + sum(execution.overlap_s.values()) / elapsed_s if elapsed_s > 0 else 1.0
-            row["concurrency"] = min(concurrency, float(self.most_running[execution.device.device_id]))
-        if execution.overlap_s:
-            extra["overlap_s"] = execution.overlap_s
-        if outcome.is_per_process:
-            extra["opaque"] = True
-        if rare := outcome.rare:
-            row.update(input_files=rare["input_files"], output_files=rare["output_files"])
-            extra.update(rare["extra"])
-            for kernel in rare["kernels"]:
-                ids = {"run_id": self._run_id, "attempt_id": execution.id, "device_id": row["device_id"]}
-                self._writer.append("kernels", {**kernel, **ids})
+            concurrency = 1 + sum(record.overlap_s.values()) / elapsed_s if elapsed_s > 0 else 1.0
+            row["concurrency"] = min(concurrency, float(self.most_running[record.device.device_id]))
+        if record.overlap_s:
+            extra["overlap_s"] = record.overlap_s
+        if outcome.input_files or outcome.output_files:
+            row.update(input_files=outcome.input_files, output_files=outcome.output_files)
+        extra.update(outcome.extra or ())
+        for kernel in outcome.kernels:
+            ids = {"run_id": self._run_id, "attempt_id": record.id, "device_id": row["device_id"]}
+            self._writer.append("kernels", {**kernel, **ids})
         self._write(row)
         return row
 
-    def lost(self, execution: Execution, why: str) -> None:
-        self._leave(execution, time.time())
-        self._write({**self._row_at_start(execution), "status": "lost", "error": why})
+    def lost(self, record: OpenRecord, why: str) -> None:
+        self._leave(record, time.time())
+        self._write({**self._row_at_start(record), "status": "lost", "error": why})
 
-    def refused(self, job: Job, error: Exception) -> None:
-        row = self._row_of(job, self._new_id(), self._number(job.key))
+    def refused(self, task: ReadyTask, error: Exception) -> None:
+        row = self._row_of(task, self._new_id(), self._number(task.key))
         status = "oom" if isinstance(error, MemoryError) else "error"
         self._write({**row, "status": status, "error": scrub_text(f"{type(error).__name__}: {error}")})
 
     def close(self, outcome: str) -> None:
-        for execution in [each for beside in self.running.values() for each in beside.values()]:
-            self.lost(execution, "the run ended before it did")
+        for record in [each for beside in self.running.values() for each in beside.values()]:
+            self.lost(record, "the run ended before it did")
         for account in self._energy.values():
             account.close()
             self._write_settled(account)
         self.event("run_ended", outcome, outcome=outcome)
 
-    def _leave(self, execution: Execution, at: float) -> None:
+    def _leave(self, record: OpenRecord, at: float) -> None:
         """Each pair's overlap is booked on both when the first of them ends."""
-        device_id = execution.device.device_id if execution.is_on_device else None
+        device_id = record.device.device_id if record.is_on_device else None
         beside = self.running[device_id]
-        del beside[execution.id]
+        del beside[record.id]
         if device_id is None:
             return
         if self._energy and device_id in self._energy:
-            self._energy[device_id].ended(execution.id, at)
+            self._energy[device_id].ended(record.id, at)
         for other in beside.values():
-            overlap_s = at - max(execution.started_at, other.started_at)
+            overlap_s = at - max(record.started_at, other.started_at)
             if overlap_s > 0:
-                for one, neighbour in ((execution, other), (other, execution)):
-                    one.overlap_s[neighbour.job.kind] = one.overlap_s.get(neighbour.job.kind, 0.0) + overlap_s
+                for one, neighbour in ((record, other), (other, record)):
+                    one.overlap_s[neighbour.task.kind] = one.overlap_s.get(neighbour.task.kind, 0.0) + overlap_s
                     if len(one.neighbours) < MAX_NEIGHBOURS:
                         one.neighbours.append(neighbour.id)
 
-    def _row_of(self, job: Job, attempt_id: str, number: int) -> Row:
-        kind = job.description.kind
+    def _row_of(self, task: ReadyTask, attempt_id: str, number: int) -> Row:
+        kind = task.description.kind
         return {
             "attempt_id": attempt_id,
             "run_id": self._run_id,
-            "key": str(job.key),
+            "key": str(task.key),
             "attempt": number,
             "kind": kind.name,
             "kind_version": kind.version,
             "function": kind.function,
             "code_hash": kind.code_hash,
-            "features": job.description.features,
-            "dependencies": job.dependencies,
-            "input_bytes": job.dependency_bytes,
-            "ready_at": job.ready_at,
-            "wait_reason": job.wait_reason,
-            "extra": {} if job.declared_bytes is None else {"declared_bytes": job.declared_bytes},
+            "features": task.description.features,
+            "dependencies": task.dependencies,
+            "input_bytes": task.dependency_bytes,
+            "ready_at": task.ready_at,
+            "wait_reason": task.wait_reason,
+            "extra": {} if task.declared_bytes is None else {"declared_bytes": task.declared_bytes},
         }
 
-    def _row_at_start(self, execution: Execution) -> Row:
-        row, lease = self._row_of(execution.job, execution.id, execution.number), execution.lease
-        if execution.job.output_paths:
-            row["extra"]["output_paths"] = execution.job.output_paths
-        row.update(worker=execution.worker, backend=execution.backend, started_at=execution.started_at)
-        if not execution.is_on_device:
+    def _row_at_start(self, record: OpenRecord) -> Row:
+        row, lease = self._row_of(record.task, record.id, record.number), record.lease
+        if record.task.output_paths:
+            row["extra"]["output_paths"] = record.task.output_paths
+        row.update(worker=record.worker, backend=record.backend, started_at=record.started_at)
+        if not record.is_on_device:
             return row
-        row["device_id"] = execution.device.device_id
+        row["device_id"] = record.device.device_id
         if lease is None:
             return row
         row.update(first_lease_bytes=lease.first_bytes, final_lease_bytes=lease.most_bytes)
@@ -238,8 +236,8 @@ class Recorder:
             extra["growths"] = lease.growths
         if lease.is_probe:
             extra["probe"] = True
-        if lease.companions:
-            extra["devices"] = [row["device_id"], *(device.id for device in lease.companions)]
+        if lease.other_devices:
+            extra["devices"] = [row["device_id"], *(device.id for device in lease.other_devices)]
         return row
 
     def _write(self, row: Row) -> None:
@@ -276,8 +274,7 @@ class Recorder:
         return f"{self._run_id}-{next(self._serials)}"
 
     def _number(self, key: Hashable) -> int:
-        code = hash(key)
-        number = self._numbers[code] = (self._numbers.get(code) or self._older_numbers.get(code, 0)) + 1
+        number = self._numbers[key] = (self._numbers.get(key) or self._older_numbers.get(key, 0)) + 1
         if len(self._numbers) > _KEYS_REMEMBERED:
             self._older_numbers, self._numbers = self._numbers, {}
         return number

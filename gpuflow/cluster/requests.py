@@ -5,17 +5,21 @@ They return a user's error instead of raising it, which would also put a traceba
 
 import asyncio
 import dataclasses
+import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from distributed import Scheduler
 
-from gpuflow.cluster.messages import PLUGIN_NAME
-from gpuflow.cluster.opening import open_run, with_absolute_store
-from gpuflow.cluster.scheduler_plugin import GpuflowPlugin, Holder
+from gpuflow.cluster.calibrated import Calibrations
+from gpuflow.cluster.compat.scheduler import check_scheduler
+from gpuflow.cluster.protocol import PLUGIN_NAME
+from gpuflow.cluster.scheduler import GpuflowPlugin, Holder
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.records import Row
 from gpuflow.settings import Settings
+from gpuflow.store import History, StoreWriter, recent_attempts
 
 _EVERY_SETTING = tuple(field.name for field in dataclasses.fields(Settings))
 _locks: weakref.WeakKeyDictionary[Scheduler, asyncio.Lock] = weakref.WeakKeyDictionary()
@@ -57,7 +61,7 @@ async def join_run(
             if plugin is None or not plugin.is_open:
                 if plugin:
                     await plugin.stop(None)  # waits for the end that has begun
-                plugin = await open_run(dask_scheduler, settings, run_row)
+                plugin = await _open_run(dask_scheduler, settings, run_row)
         except GpuflowError as error:
             return error.with_traceback(None)
         plugin.holders.update({**holders, handle: Holder(client_id, gives_way)})
@@ -81,6 +85,45 @@ async def flush_run(dask_scheduler: Scheduler, handle: str) -> None:
 def snapshot_of_run(dask_scheduler: Scheduler, handle: str | None = None) -> dict[str, Any] | None:
     plugin = plugin_of(dask_scheduler, handle)
     return plugin.snapshot() if plugin else None
+
+
+def with_absolute_store(settings: Settings) -> Settings:
+    return dataclasses.replace(settings, store=os.path.abspath(os.path.expanduser(settings.store)))
+
+
+async def _open_run(scheduler: Scheduler, settings: Settings, run_row: Row) -> GpuflowPlugin:
+    """Start a run, or raise and leave the cluster as it was. The disk is read off the loop."""
+    check_scheduler(scheduler)
+    settings = with_absolute_store(settings)
+    early_warnings: list[str] = []
+    plugin: GpuflowPlugin | None = None
+
+    def warn(message: str) -> None:
+        (plugin.warn_from_thread if plugin else early_warnings.append)(message)
+
+    writer = await asyncio.to_thread(StoreWriter, settings.store, warn)
+    history = await asyncio.to_thread(_load_history, settings, warn)
+    remembered = settings.store if settings.history else None
+    calibrations = await asyncio.to_thread(Calibrations, remembered, lambda: scheduler.bandwidth, warn)
+    plugin = GpuflowPlugin(scheduler, settings, writer, history, calibrations)
+    try:
+        await plugin.begin({**run_row, "settings": dataclasses.asdict(settings)})
+    except BaseException:
+        await plugin.stop(None)
+        raise
+    for message in early_warnings:
+        plugin.warn(message)
+    return plugin
+
+
+def _load_history(settings: Settings, warn: Callable[[str], None]) -> History | None:
+    if not settings.history or settings.mode == "record":
+        return None
+    try:
+        return recent_attempts(settings.store, ignore_runs=settings.ignore_runs)
+    except Exception as error:
+        warn(f"earlier runs could not be read, so this one starts without them: {error}")
+        return None
 
 
 def _conflict(current: Settings, wanted: Settings, compared: tuple[str, ...]) -> str | None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from distributed import Scheduler
 from distributed.core import Status
 
-from gpuflow.cluster.compat.retiring import retire
-from gpuflow.cluster.fleet import Fleet, Member
-from gpuflow.cluster.messages import PLUGIN_NAME
-from gpuflow.placement import Advisor, Placement
-from gpuflow.placement.scaling import IDLE_S, Add, Group, Retire, Scaling
+from gpuflow.cluster.compat.scheduler import retire
+from gpuflow.cluster.registry import WorkerRegistry
+from gpuflow.cluster.worker_state import WorkerState
+from gpuflow.cluster.protocol import PLUGIN_NAME
+from gpuflow.placement import TaskPredictor, Placement
+from gpuflow.placement.scaling import IDLE_S, Add, WorkerGroup, Retire, ScalingPolicy
 from gpuflow.records import Row
 from gpuflow.settings import Settings
 from gpuflow.store import History
@@ -55,14 +56,14 @@ class Scaler:
         scheduler: Scheduler,
         settings: Settings,
         placement: Placement,
-        advisor: Advisor,
-        fleet: Fleet,
+        predictor: TaskPredictor,
+        registry: WorkerRegistry,
         history: History | None,
         warn: Callable[[str], None],
     ) -> None:
-        self._scheduler, self._settings, self._fleet = scheduler, settings, fleet
+        self._scheduler, self._settings, self._registry = scheduler, settings, registry
         self._history, self._warn = history, warn
-        self._policy = Scaling(placement, advisor)
+        self._policy = ScalingPolicy(placement, predictor)
         self._unrecalled = {kind for backend, kind in history.kinds() if backend == "cuda"} if history else set()
         # By the address of a first worker's nanny:
         self._starting: Counter[str] = Counter()
@@ -81,7 +82,7 @@ class Scaler:
     def review(self) -> None:
         """Call this on every tick."""
         now_s = time.monotonic()
-        if "cuda" not in self._fleet.backends or not (nannies := self._groups(now_s)):
+        if "cuda" not in self._registry.backends or not (nannies := self._groups(now_s)):
             return
         if self._unrecalled:
             queues = self._policy.tasks_without_slot(next(iter(nannies)).device)
@@ -103,38 +104,38 @@ class Scaler:
         if any(map(_membership, self._scheduler.workers.values())):
             asyncio.get_running_loop().call_later(IDLE_S, _retire_unless_attached, self._scheduler)
 
-    def _groups(self, now_s: float) -> dict[Group, str]:
+    def _groups(self, now_s: float) -> dict[WorkerGroup, str]:
         """With each one's nanny."""
-        groups: dict[str, Group] = {}
-        added: list[tuple[str, Any, Member]] = []
-        for address, member in self._fleet.members.items():
+        groups: dict[str, WorkerGroup] = {}
+        added: list[tuple[str, Any, WorkerState]] = []
+        for address, state in self._registry.workers.items():
             ws = self._scheduler.workers.get(address)
             if ws is None or (membership := _membership(ws)) is None:
                 continue
             if membership.is_added:
-                added.append((membership.nanny, ws, member))
+                added.append((membership.nanny, ws, state))
             else:
-                groups[membership.nanny] = self._group_of(member, membership, now_s)
-        for nanny, ws, member in added:
+                groups[membership.nanny] = self._group_of(state, membership, now_s)
+        for nanny, ws, state in added:
             if group := groups.get(nanny):
-                group.added.append(member.worker)
+                group.added.append(state.worker)
                 if ws.address in self._abandons_task or ws.status == Status.closing_gracefully:
-                    group.retiring.add(member.worker)
+                    group.retiring.add(state.worker)
                 elif ws.actors or now_s < self._pinned_until_s.get(ws.address, now_s):
-                    group.pinned.add(member.worker)
+                    group.pinned.add(state.worker)
         for group in groups.values():
             states = [self._scheduler.workers[worker.id] for worker in (group.first, *group.added)]
             if limit_bytes := states[0].memory_limit:
                 group.is_short_of_ram = sum(ws.memory.process for ws in states) > _RAM_PRESSURE * limit_bytes
         return {group: nanny for nanny, group in groups.items()}
 
-    def _group_of(self, first: Member, membership: Membership, now_s: float) -> Group:
+    def _group_of(self, first: WorkerState, membership: Membership, now_s: float) -> WorkerGroup:
         nanny, device = membership.nanny, first.worker.device
         is_held_back = self._failures[nanny] >= _MOST_FAILURES or now_s < self._retry_at_s.get(nanny, now_s)
         ours_or_free_bytes = (first.sample.free_bytes or 0) + sum(
-            each.sample.held_bytes or 0 for each in self._fleet.on(device)
+            each.sample.held_bytes or 0 for each in self._registry.devices.on(device)
         )
-        return Group(
+        return WorkerGroup(
             first.worker,
             starting_count=self._starting[nanny],
             most_count=1 if is_held_back or first.info.pool_limit_bytes else first.worker.threads,
@@ -142,7 +143,7 @@ class Scaler:
             spare_bytes=max(0, ours_or_free_bytes - self._settings.headroom_bytes - device.capacity_bytes),
         )
 
-    def _worker_ram_bytes(self, group: Group) -> int:
+    def _worker_ram_bytes(self, group: WorkerGroup) -> int:
         states = (self._scheduler.workers[worker.id] for worker in group.staying)
         return max(_LEAST_WORKER_RAM_BYTES, min(int(ws.memory.unmanaged) for ws in states))
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from distributed import Client
 
-from gpuflow.cluster.attachment import Run, outcome_of
-from gpuflow.cluster.dask_internals import watching_clients
+from gpuflow.cluster.attach import Run, outcome_of
+from gpuflow.cluster.compat.client import watching_clients
 from gpuflow.cluster.provenance import run_row
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.script import Script, keep_script_out_of_workers, run_script

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from gpuflow.cluster.opening import with_absolute_store
+from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.cluster.provenance import run_row
 from gpuflow.cluster.requests import join_run, plugin_of
 from gpuflow.devices.processes import ProcessTree

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from distributed import Client, Scheduler
 
-from gpuflow.cluster.attachment import attach
+from gpuflow.cluster.attach import attach
 from gpuflow.cluster.objective import nameplate_of
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.errors import ClusterError, GpuflowWarning, InputError
@@ -185,7 +185,7 @@ def _take_snapshot(dask_scheduler: Scheduler) -> WorkerSnapshot | None:
         return None
     members = [
         member
-        for address, member in plugin.fleet.members.items()
+        for address, member in plugin.registry.workers.items()
         if address in dask_scheduler.workers and not member.is_poisoned
     ]
     idle_w = {

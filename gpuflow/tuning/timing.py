@@ -8,7 +8,7 @@ from typing import Any
 
 from dask.utils import funcname
 
-from gpuflow.cluster.running import array_module, current_attempt
+from gpuflow.cluster.attempt import array_module, current_attempt
 from gpuflow.devices.discovery import sensors_of
 
 #: NVML's counter moves every 20 to 100 ms, so watts are read over at least this long.

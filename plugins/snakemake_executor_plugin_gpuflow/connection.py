@@ -12,8 +12,8 @@ import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, Future, LocalCluster
 
-from gpuflow.cluster.attachment import Run
-from gpuflow.cluster.opening import with_absolute_store
+from gpuflow.cluster.attach import Run
+from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.cluster.provenance import run_row
 from gpuflow.cluster.requests import snapshot_of_run
 from gpuflow.devices import visible_gpus

@@ -20,7 +20,7 @@ from snakemake_executor_plugin_gpuflow.relay import Relay
 if TYPE_CHECKING:
     from distributed import Future
 
-    from gpuflow.cluster.program_task import Program
+    from gpuflow.programs.task import Program
     from snakemake_executor_plugin_gpuflow.connection import Connection
 
 #: Set for the Snakemake process of each job.
@@ -200,7 +200,7 @@ def _new_key(job: Any) -> str:
 
 
 def _cause(future: "Future[Any]") -> str:
-    from gpuflow.cluster.program_task import CommandFailed
+    from gpuflow.programs.task import CommandFailed
 
     if future.status != "error":
         return "the Dask cluster cancelled or lost the job"

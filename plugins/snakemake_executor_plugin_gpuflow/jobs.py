@@ -6,8 +6,8 @@ from typing import Any
 
 from snakemake_interface_common.exceptions import WorkflowError
 
-from gpuflow.cluster.program_kinds import digest, features_from, hash_file
-from gpuflow.cluster.program_task import Program
+from gpuflow.programs.kinds import digest, features_from, hash_file
+from gpuflow.programs.task import Program
 from gpuflow.tasks import Description, Kind, scrub_text
 
 _MB = 10**6

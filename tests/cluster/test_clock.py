@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuflow.cluster import running, worker_plugin
-from gpuflow.cluster.clock import WorkerClock
+from gpuflow.cluster.worker_state import WorkerClock
 from tests.cluster.tasks import identity
 from tests.clusters import attached, host_client, results, rows
 

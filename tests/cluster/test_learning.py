@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from gpuflow.cluster.calibrated import Calibrated
-from gpuflow.cluster.jobs import Job
+from gpuflow.cluster.calibrated import Calibrations
+from gpuflow.cluster.task import Job
 from gpuflow.cluster.learning import Learning
-from gpuflow.cluster.messages import Outcome
+from gpuflow.cluster.protocol import Outcome
 from gpuflow.placement import Device
 from gpuflow.tasks import Description, Kind
 

@@ -9,7 +9,7 @@ from distributed import wait
 import gpuflow
 from benchmarks.holding import hold, mixed_sizes, most_held_bytes
 from gpuflow.cluster.learning import Learning
-from gpuflow.cluster.worker_plugin import Agent
+from gpuflow.cluster.worker import Agent
 from tests.cluster.tasks import Secret, block, hold_mb, hold_secret, hold_until
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 

@@ -6,7 +6,7 @@ import pytest
 from distributed import get_worker
 
 import gpuflow
-from gpuflow.cluster.calibrated import Calibrated
+from gpuflow.cluster.calibrated import Calibrations
 from gpuflow.errors import InputError
 from gpuflow.models.analytical import calibration_extra
 from gpuflow.placement import Device, Estimate, Task

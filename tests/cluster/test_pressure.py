@@ -36,7 +36,7 @@ def test_small_tasks_all_overlap_once_their_kind_is_learned(client, store, signa
 def test_a_worker_that_joins_takes_no_more_than_fits(store):
     with host_client(0) as client, attached(client, store):
         futures = [client.submit(hold_mb, 150, pure=False) for _ in range(6)]
-        wait_until(lambda: ask(client, lambda plugin: len(plugin.placement.backlog) == 6))
+        wait_until(lambda: ask(client, lambda plugin: len(plugin.placement.pending) == 6))
         client.cluster.scale(1)
         assert most_held_bytes(results(futures)) == 150 * MB
 

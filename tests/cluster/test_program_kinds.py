@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.cluster.program_kinds import features_from, read_command_line
+from gpuflow.programs.kinds import features_from, read_command_line
 
 
 def read(*argv, files=()):

@@ -6,7 +6,7 @@ import signal
 import pytest
 from distributed import KilledWorker, secede
 
-from gpuflow.cluster.messages import OP
+from gpuflow.cluster.protocol import OP
 from gpuflow.errors import ClusterError
 from tests.cluster.tasks import block, hold_mb, hold_until, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
@@ -94,7 +94,7 @@ def test_a_task_that_kills_its_worker_fails_as_on_stock_dask(store):
         with pytest.raises(KilledWorker):
             results([client.submit(lambda: os.kill(os.getpid(), signal.SIGKILL))])
         assert results([client.submit(hold_mb, 150)])
-        assert ask(client, lambda plugin: len(plugin.fleet.members)) == 1
+        assert ask(client, lambda plugin: len(plugin.registry.workers)) == 1
 
 
 def test_a_python_task_that_asks_for_two_gpus_is_refused_by_name(tmp_path, store):

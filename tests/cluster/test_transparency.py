@@ -110,7 +110,7 @@ def test_cancelling_waiting_tasks_leaves_no_trace(client, store, signals):
         futures = [client.submit(hold_until, signals, 150, pure=False) for _ in range(20)]
         signals.wait("holding")
         client.cancel(futures)
-        wait_until(lambda: ask(client, lambda plugin: not plugin.placement.backlog))
+        wait_until(lambda: ask(client, lambda plugin: not plugin.placement.pending))
         signals.set("go")
     assert len(rows(store)) == 1
 
@@ -120,7 +120,7 @@ def test_priorities_decide_the_order(store, signals):
         blocker = client.submit(hold_until, signals, 1)
         signals.wait("holding")
         futures = [client.submit(hold_mb, 1, 0, priority=priority, pure=False) for priority in (2, 5, 1, 4, 3)]
-        wait_until(lambda: ask(client, lambda plugin: len(plugin.placement.backlog) == 5))
+        wait_until(lambda: ask(client, lambda plugin: len(plugin.placement.pending) == 5))
         signals.set("go")
         starts = [span[0] for span in results([*futures, blocker])[:5]]
     assert np.argsort(starts).tolist() == [1, 3, 4, 0, 2]

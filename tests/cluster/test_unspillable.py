@@ -12,7 +12,7 @@ from distributed import wait, worker_client
 from distributed.shuffle import _core, _rechunk
 
 import gpuflow
-from gpuflow.cluster.stored import StoredResults
+from gpuflow.cluster.results import StoredResults
 from tests.cluster.tasks import block, hold_until
 from tests.clusters import MB, TIMEOUT_S, attached, host_client, results, wait_until
 

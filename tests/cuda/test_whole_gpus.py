@@ -78,7 +78,7 @@ def test_the_second_gpu_stays_leased_when_its_worker_is_replaced(cluster, tmp_pa
         node.add_worker(machine, second)
         other = client.compute(gpuflow.command(["test", "-e", may_end]))
         wait_until(
-            lambda: ask(client, lambda plugin: any(task.wait_reason for task, _ in plugin.placement.backlog.heads()))
+            lambda: ask(client, lambda plugin: any(task.wait_reason for task, _ in plugin.placement.pending.heads()))
         )
     finally:
         may_end.touch()

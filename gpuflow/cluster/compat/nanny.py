@@ -9,7 +9,7 @@ from typing import Any
 
 from distributed import Nanny
 
-from gpuflow.cluster.compat.overriding import override
+from gpuflow.cluster.compat import override
 
 _EXIT_TIMEOUT_S = 5
 

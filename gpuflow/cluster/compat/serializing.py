@@ -13,7 +13,7 @@ from typing import Any
 from dask.utils import Dispatch
 from distributed.protocol import Serialize, Serialized, core, cuda_serialize, dask_serialize, deserialize, serialize
 
-from gpuflow.cluster.compat.overriding import override
+from gpuflow.cluster.compat import override
 from gpuflow.devices.walking import gpu_arrays_in, holds_gpu_memory, library_of
 
 #: Pickle does all that these serialisers of Dask's do, and reports an error where they would store one.

@@ -17,15 +17,17 @@ from distributed.protocol.utils import unpack_frames
 from distributed.sizeof import safe_sizeof
 from distributed.spill import SpillBuffer
 
-from gpuflow.cluster.compat.overriding import override
+from gpuflow.cluster.compat import missing_from, override, require
 from gpuflow.cluster.compat.serializing import off_device, sending_gpu_values
 from gpuflow.devices.walking import holds_gpu_memory
 
+_SPILL_FILES = ("_slow_uncached.dump", "_slow_uncached.d.directory", "_slow_uncached.d.filenames")
+_DASK_CUDA_BUFFERS = ("device_func", "device_keys", "device_buffer", "host_func", "host_buffer", "others")
 #: The comm on which the current coroutine is sending stored results, if it is.
 _serving: contextvars.ContextVar[Any] = contextvars.ContextVar("gpuflow_serving", default=None)
 
 
-class DataTap:
+class SpillHook:
     """A worker's stored results, in Dask's spill-to-disk buffer, dask-cuda's device-to-host buffer, or a dict."""
 
     def __init__(
@@ -40,7 +42,18 @@ class DataTap:
     ) -> None:
         self._worker: Any = worker
         self._on_device = on_device
-        self._undo = undo = ExitStack()
+        with ExitStack() as self._undo:  # a name that is missing leaves nothing half hooked
+            self._hook(must_spill, on_spill, on_unspill, on_served)
+            self._undo = self._undo.pop_all()
+
+    def _hook(
+        self,
+        must_spill: bool,
+        on_spill: Callable[[Any, Any], None],
+        on_unspill: Callable[[Any, Any], None],
+        on_served: Callable[[], None],
+    ) -> None:
+        worker, undo = self._worker, self._undo
         undo.enter_context(sending_gpu_values())
         if must_spill:
             self._enable_spilling()
@@ -48,8 +61,10 @@ class DataTap:
         self._buffer: Any = buffer if isinstance(buffer, zict.Buffer) else None
         self.resident: Mapping[Any, Any] = buffer if self._buffer is None else self._buffer.fast.d
         if isinstance(worker.data, SpillBuffer):
+            require(missing_from(worker.data, _SPILL_FILES))
             self._hook_dump(worker.data._slow_uncached)
         elif hasattr(worker.data, "device_host_func"):
+            require(missing_from(worker.data, _DASK_CUDA_BUFFERS))
             self._hook_dump(worker.data.device_host_func)
             self._sort_by_content(worker.data)
             override(undo, type(worker.data), "__contains__", _has_key)
@@ -90,6 +105,13 @@ class DataTap:
             self._buffer.set_noevict(key, self.resident[key])
             self._worker.data.device_keys.add(key)
         self._buffer.fast.evict(key)
+
+    def is_needed(self, key: Hashable) -> bool:
+        """By a task of this worker's that has yet to end."""
+        ts = self._worker.state.tasks.get(key)
+        return ts is not None and any(
+            each.state not in ("memory", "released", "error", "forgotten") for each in ts.dependents
+        )
 
     def is_sending(self) -> bool:
         """Results to a peer or a client, or the parts of a P2P shuffle to a peer or to disk."""

@@ -1,6 +1,12 @@
-"""Putting a worker's times on the scheduler's clock."""
+"""What the scheduler knows of one worker that runs gpuflow."""
 
 import math
+from dataclasses import dataclass, field
+
+from gpuflow.cluster.protocol import Order, Sample
+from gpuflow.cluster.recorder import OpenRecord
+from gpuflow.devices import DeviceInfo
+from gpuflow.placement import Worker
 
 #: Clocks drift and are set, so a delay is forgotten after one to two such spans.
 _SPAN_S = 60.0
@@ -24,3 +30,19 @@ class WorkerClock:
             self._span_ends_at, self._least_before_s, self._least_s = received_at + _SPAN_S, self._least_s, math.inf
         self._least_s = min(self._least_s, received_at - sent_at)
         self.offset_s = min(self._least_s, self._least_before_s)
+
+
+@dataclass(eq=False)
+class WorkerState:
+    worker: Worker
+    info: DeviceInfo
+    sample: Sample
+    #: The address of the process that restarts it, if it has one.
+    nanny: str | None
+    #: By the worker's own serial number.
+    records: dict[int, OpenRecord] = field(default_factory=dict)
+    orders: list[Order] = field(default_factory=list)
+    clock: WorkerClock = field(default_factory=WorkerClock)
+    is_poisoned: bool = False
+    #: Its last report has arrived.
+    has_detached: bool = False

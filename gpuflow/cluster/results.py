@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from typing import Any
 
 from distributed import Worker
 
-from gpuflow.cluster.compat.spill import DataTap
+from gpuflow.cluster.compat.spill import SpillHook
 from gpuflow.devices import Backend, Effort
 from gpuflow.placement import Spillable
 
@@ -23,13 +22,13 @@ class StoredResults:
         on_change: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._worker, self._backend, self._on_change, self._warn = worker, backend, on_change, warn
+        self._backend, self._on_change, self._warn = backend, on_change, warn
         self._on_device: set[Hashable] = set()
         #: Results that seem to hold device memory, though none can be found in them.
         self._guessed: set[Hashable] = set()
         #: Since the last report: whether each key is now on the device.
         self._moves: dict[Hashable, bool] = {}
-        self._tap = DataTap(
+        self._hook = SpillHook(
             worker,
             on_device=backend.device.backend == "cuda",
             must_spill=must_spill,
@@ -37,11 +36,11 @@ class StoredResults:
             on_unspill=lambda key, value: self._note_unspilled(key, value),
             on_served=on_change,
         )
-        for key in list(self._tap.resident):
+        for key in list(self._hook.resident):
             self.note_received(key)
 
     def close(self) -> None:
-        self._tap.remove()
+        self._hook.remove()
 
     def note_result(self, key: Hashable, value: object, retained_bytes: int) -> tuple[int, bool]:
         """Returns the result's device bytes, and whether they are a guess.
@@ -57,7 +56,7 @@ class StoredResults:
         return size_bytes, is_guess
 
     def note_received(self, key: Hashable) -> None:
-        if key not in self._on_device and key in self._tap.resident and self._backend.adopt(self._tap.resident[key]):
+        if key not in self._on_device and key in self._hook.resident and self._backend.adopt(self._hook.resident[key]):
             self._note_arrived(key)
             self._on_change()
 
@@ -95,30 +94,24 @@ class StoredResults:
         keep = set(keep)
         if await resident_bytes(Effort.POOLS) <= target_bytes:
             return Spillable.MAYBE
-        for key in self._tap.least_recently_used():
-            if key in self._on_device and key in self._tap.resident and key not in keep and not self._is_needed(key):
+        for key in self._hook.least_recently_used():
+            if key in self._on_device and key in self._hook.resident and key not in keep and not self._hook.is_needed(key):
                 try:
-                    self._tap.evict(key)
+                    self._hook.evict(key)
                 except Exception as error:  # an object that cannot be pickled, or a full disk
                     self._warn(f"a result could not be spilled, so it stays on the device: {type(error).__name__}")
                 if await resident_bytes(Effort.POOLS) <= target_bytes:
                     return Spillable.MAYBE
         if thorough and await resident_bytes(Effort.EVERYTHING) <= target_bytes:
             return Spillable.MAYBE
-        if self._tap.is_sending():  # what is being sent is let go afterwards
+        if self._hook.is_sending():  # what is being sent is let go afterwards
             await asyncio.sleep(_SEND_POLL_S)
             return Spillable.MAYBE
         return Spillable.NOTHING if thorough else Spillable.NO_RESULTS
 
-    def _is_needed(self, key: Any) -> bool:
-        ts = self._worker.state.tasks.get(key)
-        return ts is not None and any(
-            each.state not in ("memory", "released", "error", "forgotten") for each in ts.dependents
-        )
-
     def _note_unspilled(self, key: Hashable, value: object) -> None:
         # Dask leaves a value above its own threshold spilled, and lends out a copy.
-        if (self._backend.adopt(value) or key in self._guessed) and key in self._tap.resident:
+        if (self._backend.adopt(value) or key in self._guessed) and key in self._hook.resident:
             self._note_arrived(key)
         self._on_change()
 

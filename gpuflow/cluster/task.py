@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuflow.cluster.dask_internals import is_read_only_once
+from gpuflow.cluster.compat.scheduler import is_read_only_once
+from gpuflow.cluster.protocol import ResultSize
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Estimate, Lease, Task
 from gpuflow.tasks import Description, ValueSummary, describe
@@ -13,15 +14,13 @@ from gpuflow.tasks import Description, ValueSummary, describe
 _DEVICE_TYPES = ("numpy.", "pandas.", "cupy.", "cupyx.", "cudf.", "torch.")
 
 
-class Result(NamedTuple):
+class KnownResult(NamedTuple):
     attempt_id: str
-    device_bytes: int
-    summary: ValueSummary | None
-    is_size_guessed: bool = False
+    size: ResultSize
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Job(Task):
+class ReadyTask(Task):
     """One spell of being ready, and the attempt that follows.
 
     A whole graph may be ready at once. Each list or nested dict here adds to every full garbage collection.
@@ -48,7 +47,7 @@ class Job(Task):
         return self.restartable and self.description.restartable
 
 
-def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
+def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> ReadyTask:
     summaries: dict[Hashable, ValueSummary | int] = {}
     inputs: dict[Hashable, int] = {}
     nearby_bytes: dict[str, int] = {}
@@ -58,9 +57,9 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
         dependency_bytes += size_bytes
         if result := results.get(key):
             dependencies.append(result.attempt_id)
-            summaries[key] = result.summary or size_bytes
-            device_bytes = result.device_bytes
-            if result.is_size_guessed:
+            summaries[key] = result.size.summary or size_bytes
+            device_bytes = result.size.device_bytes
+            if result.size.is_guess:
                 guessed_inputs.append(key)
         else:
             summaries[key] = size_bytes
@@ -72,7 +71,7 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
     description = describe(ts.run_spec, summaries)
     # A second attempt would find its part gone. Alone on the device, it meets no deadlock that would need one.
     has_one_chance = any(map(is_read_only_once, ts.dependencies))
-    return Job(
+    return ReadyTask(
         ts.key,
         description.kind.name,
         ts.priority or (),
@@ -96,11 +95,11 @@ def job_for(ts: Any, results: dict[Hashable, Result], now: float) -> Job:
     )
 
 
-def asks_for_several_gpus(job: Job) -> GpuflowError | None:
-    for name, amount in (job.resources or {}).items():
-        if name.lower() in ("gpu", "gpus") and amount > 1 and not job.external:
+def asks_for_several_gpus(task: ReadyTask) -> GpuflowError | None:
+    for name, amount in (task.resources or {}).items():
+        if name.lower() in ("gpu", "gpus") and amount > 1 and not task.external:
             return ClusterError(
-                f"task {job.key} asks for {amount:g} GPUs, but a Python task runs on its worker's one GPU; "
+                f"task {task.key} asks for {amount:g} GPUs, but a Python task runs on its worker's one GPU; "
                 "run a program on several with gpuflow.command(devices=N)"
             )
     return None

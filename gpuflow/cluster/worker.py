@@ -2,31 +2,37 @@
 
 import asyncio
 import contextvars
-import dataclasses
 import itertools
 import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from types import FrameType
-from typing import Any
+from typing import Any, assert_never
 
 import psutil
 from distributed import Worker, WorkerPlugin
 
 import gpuflow
-from gpuflow import errors
-from gpuflow.cluster import dask_internals, running
+from gpuflow.cluster import attempt as attempts
+from gpuflow.cluster import compat, protocol
 from gpuflow.cluster.activity import Watch
-from gpuflow.cluster.dask_internals import WorkerTap
-from gpuflow.cluster.messages import OP, PLUGIN_NAME, Sample, Terms, sendable
-from gpuflow.cluster.outcomes import outcome_of
-from gpuflow.cluster.running import Attempt
-from gpuflow.cluster.stored import StoredResults
+from gpuflow.cluster.attempt import Attempt
+from gpuflow.cluster.compat.nanny import memory_limit_bytes
+from gpuflow.cluster.compat.worker import (
+    ExecutionHook,
+    check_worker,
+    rmm_pool_limit_bytes,
+    run_in_helper_threads,
+    send_to_scheduler,
+)
+from gpuflow.cluster.protocol import LeaseOrder, Order, Outcome, Sample, StartTask, WorkerEvent
+from gpuflow.cluster.results import StoredResults
 from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
+from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Spillable
-from gpuflow.records import MemoryScope
+from gpuflow.records import MemoryScope, Status
 from gpuflow.settings import Settings
-from gpuflow.tasks import describe
+from gpuflow.tasks import describe, summarize
 
 #: Most tasks end sooner than this, and their start then travels with their end.
 _START_DELAY_S = 0.1
@@ -39,7 +45,7 @@ _HOST_SHARE = 0.8
 class GpuflowWorkerPlugin(WorkerPlugin):
     """What the scheduler sends to every worker, those that join later included."""
 
-    name = PLUGIN_NAME
+    name = protocol.PLUGIN_NAME
 
     def __init__(self, run_id: str, settings: Settings) -> None:
         self._run_id, self._settings, self._version = run_id, settings, gpuflow.__version__
@@ -48,14 +54,13 @@ class GpuflowWorkerPlugin(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         try:
             if gpuflow.__version__ != self._version:
-                raise errors.ClusterError(f"it has gpuflow {gpuflow.__version__}, and the scheduler {self._version}")
-            dask_internals.check_worker(worker)
+                raise ClusterError(f"it has gpuflow {gpuflow.__version__}, and the scheduler {self._version}")
+            check_worker(worker)
             self._agent = Agent(worker, self._run_id, self._settings)
         except Exception as error:
-            cause = str(error) if isinstance(error, errors.GpuflowError) else repr(error)
-            dask_internals.listen(worker, None)
-            events = [("unusable", sendable(cause))]
-            worker.batched_send({"op": OP, "run": self._run_id, "events": events, "sent_at": time.time()})
+            cause = str(error) if isinstance(error, GpuflowError) else repr(error)
+            compat.listen(worker, None)
+            send_to_scheduler(worker, protocol.pack_events(self._run_id, [protocol.Unusable(cause)], time.time()))
 
     def teardown(self, worker: Worker) -> None:
         if self._agent:
@@ -67,12 +72,14 @@ class GpuflowWorkerPlugin(WorkerPlugin):
 
 
 class Agent:
+    """One run on one worker. All of it runs on the worker's event loop."""
+
     def __init__(self, worker: Worker, run_id: str, settings: Settings) -> None:
         self._worker, self._run_id, self._settings = worker, run_id, settings
         self._loop = asyncio.get_running_loop()
         # A task's context holds its meter, which the loop must not inherit.
         self._context = contextvars.copy_context()
-        self._events: list[tuple[Any, ...]] = []
+        self._events: list[WorkerEvent] = []
         self._flush_due: asyncio.Handle | None = None
         self._flush_is_urgent = self._is_closed = False
         self._reported_bytes = 0
@@ -81,7 +88,7 @@ class Agent:
         self._shares_device = False
         #: A result or a task has gone, whose memory a library may have kept.
         self._may_have_cached = False
-        self._terms: dict[Hashable, Terms] = {}
+        self._terms: dict[Hashable, StartTask] = {}
         self._attempts: dict[Hashable, Attempt] = {}
         #: Results that are already counted, between their task's end and their storing.
         self._finished: set[Hashable] = set()
@@ -96,14 +103,13 @@ class Agent:
             warn=self._warn,
             kernels=settings.kernels,
             driver_meter=settings.driver_meter,
-            pool_limit_bytes=dask_internals.rmm_pool_limit_bytes(worker),
+            pool_limit_bytes=rmm_pool_limit_bytes(worker),
         )
         device = self._backend.device
         if device.backend == "cuda":
             # Results are received and unspilled in these threads, while tasks run.
             self._backend.exempt_thread()
-            for name in ("offload", "actor"):
-                worker.executors[name].submit(self._backend.exempt_thread)
+            run_in_helper_threads(worker, self._backend.exempt_thread)
         is_bounded = device.backend == "cuda" or settings.capacity_of(device.device_id) is not None
         self._stored = StoredResults(
             worker,
@@ -112,12 +118,10 @@ class Agent:
             on_change=self._flush_soon,
             warn=self._warn,
         )
-        self._tap = WorkerTap(worker, self._execute)
-        for key in worker.state.tasks:
-            self._tap.drop_run_spec(key)
-        dask_internals.listen(worker, self._obey)
-        running.open_backends.append(self._backend)
-        self._events.insert(0, ("joined", dataclasses.asdict(device), tuple(self._sample())))
+        self._hook = ExecutionHook(worker, self._execute)
+        compat.listen(worker, self._receive)
+        attempts.open_backends.append(self._backend)
+        self._send([protocol.Joined(device, self._sample())])
         self._flush()
         self._timer = self._loop.call_later(settings.sample_interval_s, self._tick)
         self._beat()
@@ -130,15 +134,15 @@ class Agent:
                 attempt.abandon()
             else:
                 attempt.lift_limit()
-        self._events += [("sampled", tuple(self._sample())), ("detached",)]
+        self._events += [self._sample(), protocol.Detached()]
         self._flush()
         self._is_closed = True
         self._timer.cancel()
         self._heartbeat.cancel()
-        self._tap.remove()
+        self._hook.remove()
         self._stored.close()
-        dask_internals.listen(self._worker, None)
-        running.open_backends.remove(self._backend)
+        compat.listen(self._worker, None)
+        attempts.open_backends.remove(self._backend)
         self._backend.close()
 
     def note_transition(self, key: Hashable, start: str, finish: str) -> None:
@@ -146,12 +150,12 @@ class Agent:
             if key not in self._finished:
                 self._stored.note_received(key)
             self._finished.discard(key)
-            self._tap.drop_run_spec(key)
+            self._hook.drop_run_spec(key)
         elif start == "memory":
             self._stored.note_gone(key)
             self._may_have_cached = True
         elif attempt := self._attempts.get(key):
-            self._report("seceded", attempt.terms.lease_id)
+            self._report(protocol.Seceded(attempt.terms.lease_id))
 
     # Running tasks
 
@@ -160,22 +164,21 @@ class Agent:
         terms = self._terms.pop(key, None)
         if terms is None:
             if self._is_placing:  # it was sent before gpuflow attached, or its lease was taken back
-                return self._tap.rescheduling(key)
+                return self._hook.rescheduling(key)
             terms = self._terms_for_recording(ts)
-        attempt = Attempt(key, ts.run_spec, terms, self._backend, self._report_from_thread)
+        attempt = Attempt(next(self._serials), ts.run_spec, terms, self._backend, self._report_from_thread)
         attempt.shares_device = self._shares_device
         if terms.device_ids:
             for other in self._attempts.values():
                 if other.device_ids:
-                    other.had_company = attempt.had_company = True
+                    other.had_co_tenants = attempt.had_co_tenants = True
         self._attempts[key] = attempt
-        serial, began_at = next(self._serials), time.time()
-        self._events.append(("started", serial, terms.lease_id, key, began_at))
+        self._events.append(protocol.Started(attempt.serial, terms.lease_id, key, attempt.queued_at))
         if self._flush_due is None:
             self._flush_due = self._loop.call_later(_START_DELAY_S, self._flush, context=self._context)
         try:
-            if self._tap.runs_in_thread(ts):
-                with self._tap.substituted(ts, attempt):
+            if self._hook.runs_in_thread(ts):
+                with self._hook.substituted(ts, attempt):
                     event = await execute()
             else:
                 event = await execute()
@@ -190,18 +193,15 @@ class Agent:
             return event
         self._may_have_cached = True
         if attempt.started_at is None and self._could_not_unspill(ts, attempt, event):
-            event = self._tap.rescheduling(key)
+            event = self._hook.rescheduling(key)
         cancelled = ts.state == "cancelled"
         try:
-            outcome = outcome_of(attempt, event, self._stored, cancelled=cancelled, span=(began_at, time.time()))
-            self._events.append(("ended", serial, tuple(outcome)))
-            if outcome.status == "ok":
-                self._finished.add(key)
+            self._events.append(self._outcome(attempt, event, is_cancelled=cancelled))
         except Exception as error:
             self._warn(f"an attempt could not be measured: {error!r}")
-            self._events.append(("ended", serial, None))
+            self._events.append(Outcome(attempt.serial, "lost", attempt.queued_at, time.time()))
         if attempt.poisoned:
-            self._events.append(("poisoned", key if attempt.had_company else None))
+            self._events.append(protocol.Poisoned(key if attempt.had_co_tenants else None))
         # Dask sends its own message from this coroutine's done-callback. So the report leaves in the same packet, and
         # just ahead: the ledger and the models know before any dependent is placed.
         self._loop.call_soon(self._flush, context=self._context)
@@ -209,96 +209,112 @@ class Agent:
             self._flush_later()  # its result is about to be dropped
         return event
 
-    def _terms_for_recording(self, ts: Any) -> Terms:
+    def _terms_for_recording(self, ts: Any) -> StartTask:
         description = describe(ts.run_spec, {dependency.key: dependency.nbytes or 0 for dependency in ts.dependencies})
         device_ids = () if description.devices == 0 else (self._backend.device.device_id,)
         has_slot = not self._attempts and not description.external
-        return Terms(None, None, description.paths, device_ids, has_slot, description.external)
+        return StartTask(ts.key, None, None, description.paths, device_ids, has_slot, description.external)
 
     def _could_not_unspill(self, ts: Any, attempt: Attempt, event: Any) -> bool:
         text = getattr(event, "exception_text", None)
-        if not (text and attempt.terms.lease_id and self._tap.runs_in_thread(ts) and looks_out_of_memory(text)):
+        if not (text and attempt.terms.lease_id and self._hook.runs_in_thread(ts) and looks_out_of_memory(text)):
             return False
         attempt.out_of_memory, attempt.restart_reason = True, f"its inputs could not be brought back: {text}"
         return attempt.backend == "cuda"
 
+    def _outcome(self, attempt: Attempt, event: Any, *, is_cancelled: bool) -> Outcome:
+        if not self._hook.succeeded(event):
+            error = attempt.restart_reason or attempt.error_text or getattr(event, "exception_text", None)
+            return attempt.outcome("cancelled" if is_cancelled else self._failure(attempt, event), error, has_returned=False)
+        if is_cancelled:
+            return attempt.outcome("cancelled", has_returned=True)
+        retained_bytes = attempt.live_bytes
+        outcome = attempt.outcome("ok", has_returned=True)
+        device_bytes, is_guess = self._stored.note_result(attempt.terms.key, event.value, retained_bytes)
+        self._finished.add(attempt.terms.key)
+        result = protocol.ResultSize(device_bytes, summarize(event.value, event.nbytes), is_guess)
+        return outcome._replace(output_bytes=event.nbytes, result=result)
+
+    def _failure(self, attempt: Attempt, event: Any) -> Status:
+        if attempt.out_of_memory or (attempt.was_refused and attempt.restart_reason is None):
+            return "oom"
+        return "restarted" if attempt.restart_reason or self._hook.was_rescheduled(event) else "error"
+
     # Orders
 
-    def _obey(self, run: str, orders: list[tuple[Any, ...]]) -> None:
+    def _receive(self, run: str, orders: bytes) -> None:
         if run == self._run_id:
-            for name, *arguments in orders:
-                getattr(self, f"_on_{name}")(*arguments)
+            for order in protocol.unpack_orders(orders):
+                self._obey(order)
 
-    def _on_grant(self, key: Hashable, *terms: Any) -> None:
-        if key in self._attempts:
-            # It was cancelled and submitted again. Dask resumes the old thread, which has its own lease.
-            self._report("returned", Terms(*terms).lease_id, False)
-        else:
-            self._terms[key] = Terms(*terms)
+    def _obey(self, order: Order) -> None:
+        match order:
+            case StartTask(key, lease_id) if key in self._attempts:
+                # It was cancelled and submitted again. Dask resumes the old thread, which has its own lease.
+                self._report(protocol.Returned(lease_id))
+            case StartTask():
+                self._terms[order.key] = order
+            case protocol.GrowLease() | protocol.TrimLease() | protocol.RestartTask() | protocol.RefuseMemory():
+                if attempt := self._attempt_of(order.lease_id):
+                    self._steer(attempt, order)
+            case protocol.CancelTask(key, lease_id):
+                if attempt := self._attempt_of(lease_id):
+                    attempt.cancel()
+                else:
+                    self._drop_terms(key, lease_id)
+                    self._report(protocol.Returned(lease_id))
+            case protocol.RevokeLease(key, lease_id):
+                if self._drop_terms(key, lease_id):
+                    self._report(protocol.Returned(lease_id, must_requeue=self._hook.take_back(key)))
+            case protocol.SpillResults():
+                self._in_background(self._spill(order))
+            case protocol.ShareDevice(is_shared):
+                self._shares_device = is_shared
+                for attempt in self._attempts.values():
+                    attempt.shares_device |= is_shared
+                self._flush_soon()
+            case protocol.Detach():
+                self._is_placing = False
+                for attempt in self._attempts.values():
+                    attempt.lift_limit()
+                self._terms.clear()
+            case _:
+                assert_never(order)
 
-    def _on_grow(self, key: Hashable, lease_id: int, limit_bytes: int) -> None:
-        if attempt := self._attempt_of(key, lease_id):
-            attempt.grow(limit_bytes)
+    def _steer(self, attempt: Attempt, order: LeaseOrder) -> None:
+        match order:
+            case protocol.GrowLease():
+                attempt.grow(order.limit_bytes)
+            case protocol.TrimLease() if attempt.meter.scope is MemoryScope.PROCESS:
+                self._in_background(self._trim_without_cache(order))
+            case protocol.TrimLease():
+                self._report(protocol.Trimmed(order.lease_id, attempt.trim(order.floor_bytes)))
+            case protocol.RestartTask():
+                attempt.restart(order.reason)
+            case protocol.RefuseMemory():
+                attempt.refuse(order.error)
+                if order.aborts:
+                    attempt.meter.abort()
+            case _:
+                assert_never(order)
 
-    def _on_trim(self, key: Hashable, lease_id: int, floor_bytes: int) -> None:
-        async def trim_without_cache() -> None:
-            await self._release_caches(Effort.LIBRARIES)
-            if attempt := self._attempt_of(key, lease_id):
-                self._report("trimmed", lease_id, attempt.trim(floor_bytes))
+    async def _trim_without_cache(self, order: protocol.TrimLease) -> None:
+        await self._release_caches(Effort.LIBRARIES)
+        if attempt := self._attempt_of(order.lease_id):
+            self._report(protocol.Trimmed(order.lease_id, attempt.trim(order.floor_bytes)))
 
-        if attempt := self._attempt_of(key, lease_id):
-            if attempt.meter.scope is MemoryScope.PROCESS:
-                self._in_background(trim_without_cache())
-            else:
-                self._report("trimmed", lease_id, attempt.trim(floor_bytes))
+    async def _spill(self, order: protocol.SpillResults) -> None:
+        before_bytes, spillable = self._resident_bytes(), Spillable.NOTHING
+        try:
+            spillable = await self._stored.spill(
+                order.target_bytes, order.keep, self._release_caches, thorough=order.thorough
+            )
+        except Exception as error:
+            self._warn(f"spilling failed: {error!r}")
+        self._report(protocol.Spilled(spillable, max(0, before_bytes - self._resident_bytes())))
 
-    def _on_restart(self, key: Hashable, lease_id: int, reason: str) -> None:
-        if attempt := self._attempt_of(key, lease_id):
-            attempt.restart(reason)
-
-    def _on_refuse(self, key: Hashable, lease_id: int, error_type: str, message: str, abort: bool) -> None:
-        if attempt := self._attempt_of(key, lease_id):
-            attempt.refuse(getattr(errors, error_type)(message))
-            if abort:
-                attempt.meter.abort()
-
-    def _on_cancel(self, key: Hashable, lease_id: int) -> None:
-        if attempt := self._attempt_of(key, lease_id):
-            attempt.cancel()
-        else:
-            self._drop_terms(key, lease_id)
-            self._report("returned", lease_id, False)
-
-    def _on_revoke(self, key: Hashable, lease_id: int) -> None:
-        if self._drop_terms(key, lease_id):
-            self._report("returned", lease_id, self._tap.take_back(key))
-
-    def _on_spill(self, target_bytes: int, keep: tuple[Hashable, ...], thorough: bool) -> None:
-        async def spill() -> None:
-            before_bytes, spillable = self._resident_bytes(), Spillable.NOTHING
-            try:
-                spillable = await self._stored.spill(target_bytes, keep, self._release_caches, thorough=thorough)
-            except Exception as error:
-                self._warn(f"spilling failed: {error!r}")
-            self._report("spilled", int(spillable), max(0, before_bytes - self._resident_bytes()))
-
-        self._in_background(spill())
-
-    def _on_share(self, shares_device: bool) -> None:
-        self._shares_device = shares_device
-        for attempt in self._attempts.values():
-            attempt.shares_device |= shares_device
-        self._flush_soon()
-
-    def _on_detach(self) -> None:
-        self._is_placing = False
-        for attempt in self._attempts.values():
-            attempt.lift_limit()
-        self._terms.clear()
-
-    def _attempt_of(self, key: Hashable, lease_id: int) -> Attempt | None:
-        attempt = self._attempts.get(key)
-        return attempt if attempt and attempt.terms.lease_id == lease_id else None
+    def _attempt_of(self, lease_id: int) -> Attempt | None:
+        return next((each for each in self._attempts.values() if each.terms.lease_id == lease_id), None)
 
     def _drop_terms(self, key: Hashable, lease_id: int) -> bool:
         return key in self._terms and self._terms[key].lease_id == lease_id and bool(self._terms.pop(key))
@@ -326,7 +342,7 @@ class Agent:
         self._heartbeat = self._loop.call_later(_HEARTBEAT_S, self._beat)
 
     def _tick(self) -> None:
-        interval_s = self._settings.sample_interval_s * self._tap.crowding()
+        interval_s = self._settings.sample_interval_s * self._hook.heartbeat_slowdown()
         if self._shares_device:  # its workers' figures add up only if they are of one moment
             interval_s = 1.5 * interval_s - (time.time() + interval_s / 2) % interval_s
         self._timer = self._loop.call_later(interval_s, self._tick)
@@ -337,7 +353,7 @@ class Agent:
             self._in_background(self._release_caches(Effort.LIBRARIES))
         if self._attempts or sample[1:] != self._last_sample:
             self._last_sample = sample[1:]
-            self._events.append(("sampled", tuple(sample)))
+            self._events.append(sample)
         self._flush()
 
     def _watch_attempts(self, frames: dict[int, FrameType]) -> None:
@@ -345,13 +361,13 @@ class Agent:
             if (lease_id := attempt.terms.lease_id) is None:
                 continue
             if attempt.device_ids and (held_bytes := attempt.overdraft_bytes()):
-                self._events.append(("overdrew", lease_id, held_bytes))
+                self._events.append(protocol.Overdrew(lease_id, held_bytes))
             watch = self._watches.setdefault(attempt, Watch())
             activity = watch.look(attempt, frames, self._settings.probe_patience_s)
-            state = (int(activity), attempt.meter.peak_bytes, int(attempt.meter.scope))
-            if state != watch.reported:
-                watch.reported = state
-                self._events.append(("observed", lease_id, *state))
+            observed = protocol.Observed(lease_id, activity, attempt.meter.peak_bytes, attempt.meter.scope)
+            if observed != watch.reported:
+                watch.reported = observed
+                self._events.append(observed)
         frames.clear()  # this thread's own frame is among them, and a cycle would keep the tasks' arrays
 
     def _sample(self) -> Sample:
@@ -372,7 +388,7 @@ class Agent:
 
     def _host_room_bytes(self) -> int:
         room_bytes = _HOST_SHARE * psutil.virtual_memory().available
-        if limit_bytes := self._worker.memory_manager.memory_limit:
+        if limit_bytes := memory_limit_bytes(self._worker):
             room_bytes = min(room_bytes, _HOST_SHARE * limit_bytes - psutil.Process().memory_info().rss)
         return int(room_bytes)
 
@@ -391,13 +407,13 @@ class Agent:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            self._report_from_thread("warned", sendable(message))
+            self._report_from_thread(protocol.Warned(message))
 
-    def _report_from_thread(self, *event: Any) -> None:
+    def _report_from_thread(self, event: WorkerEvent) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._report, *event, context=self._context)
+            self._loop.call_soon_threadsafe(self._report, event, context=self._context)
 
-    def _report(self, *event: Any) -> None:
+    def _report(self, event: WorkerEvent) -> None:
         self._events.append(event)
         self._flush_soon()
 
@@ -416,12 +432,13 @@ class Agent:
             self._flush_due = None
         if self._is_closed:
             return
-        report: dict[str, Any] = {"op": OP, "run": self._run_id, "events": self._events, "sent_at": time.time()}
+        events, self._events = self._events, []
         resident_bytes = self._resident_bytes()
         if resident_bytes != self._reported_bytes or self._stored.has_moves:
             self._reported_bytes = resident_bytes
-            report["resident"] = (resident_bytes, *self._stored.take_moves())
-        elif not self._events:
-            return
-        self._events = []
-        self._worker.batched_send(report)
+            events.insert(0, protocol.Resident(resident_bytes, *self._stored.take_moves()))
+        if events:
+            self._send(events)
+
+    def _send(self, events: list[WorkerEvent]) -> None:
+        send_to_scheduler(self._worker, protocol.pack_events(self._run_id, events, time.time()))

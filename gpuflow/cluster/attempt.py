@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,15 +16,16 @@ from typing import Any
 
 from distributed import Reschedule
 
-from gpuflow.cluster.messages import Terms
+from gpuflow.cluster.protocol import Blocked, Outcome, StartTask
 from gpuflow.devices import Aborted, Backend, Effort, Measurement, Meter, may_be_out_of_memory, visible_gpus
 from gpuflow.devices.metering import UNLIMITED_BYTES
-from gpuflow.records import MemoryScope, Row
-from gpuflow.tasks import stat_files
+from gpuflow.records import MemoryScope, Row, Status
+from gpuflow.tasks import scrub_text, stat_files
 
 #: File systems round modification times down.
 _MTIME_SLACK_S = 2.0
 _LONGEST_PATH = 4096
+_LONGEST_ERROR = 2000
 #: A shorter task's processor time is not worth a record.
 _SHORTEST_TIMED_S = 0.03
 
@@ -57,8 +58,11 @@ class Attempt:
 
     is_coro = False
 
-    def __init__(self, key: Hashable, run_spec: Any, terms: Terms, backend: Backend, post: Callable[..., None]) -> None:
-        self.key, self.terms, self._run_spec, self._backend, self._post = key, terms, run_spec, backend, post
+    def __init__(
+        self, serial: int, run_spec: Any, terms: StartTask, backend: Backend, report: Callable[[Blocked], None]
+    ) -> None:
+        self.serial, self.terms, self._run_spec, self._backend, self._report = serial, terms, run_spec, backend, report
+        self.queued_at = time.time()
         limit_bytes, gate = terms.limit_bytes, self._wait_for_room
         self.program = backend.program_meter(limit_bytes, gate, terms.device_ids) if terms.external else None
         self.meter: Meter = self.program or backend.meter(limit_bytes, gate, has_slot=terms.has_slot)
@@ -71,7 +75,7 @@ class Attempt:
         self.thread_id = 0
         self.cpu_clock: int | None = None
         #: Other tasks ran in its process meanwhile, or other workers use its device.
-        self.had_company = self.shares_device = False
+        self.had_co_tenants = self.shares_device = False
 
         #: Set if its outcome must be discarded, with the reason.
         self.restart_reason: str | None = None
@@ -113,11 +117,11 @@ class Attempt:
         """Whether it may take memory from the driver, which CuPy's pools keep from it."""
         return bool(self.device_ids) and (self.terms.has_slot or self.meter.scope is not MemoryScope.THREAD)
 
-    def was_crowded(self) -> bool:
+    def lost_room_to_sharing(self) -> bool:
         """Whether gpuflow let other tasks, or their results, take much of its GPU."""
         if self.terms.lease_id is None or self.terms.is_exclusive or not self.device_ids:
             return False
-        if self.had_company or self.shares_device:
+        if self.had_co_tenants or self.shares_device:
             return True
         return self.backend == "cuda" and (self._backend.read().free_bytes or 0) < self._backend.resident_bytes()
 
@@ -172,9 +176,9 @@ class Attempt:
         elif self.restart_reason is None:
             if not self.program:
                 self.poisoned = self._backend.is_poisoned_by(error)
-                self.out_of_memory |= is_memory_error or (may_be_memory_error and self.was_crowded())
+                self.out_of_memory |= is_memory_error or (may_be_memory_error and self.lost_room_to_sharing())
             more_room_helps = self.out_of_memory and (self.terms.external or self.backend == "cuda")
-            may_be_innocent = self.cancelled.is_set() or (self.poisoned and self.had_company)
+            may_be_innocent = self.cancelled.is_set() or (self.poisoned and self.had_co_tenants)
             if (more_room_helps or may_be_innocent) and self.terms.restartable and self.terms.lease_id is not None:
                 self.restart_reason = self.error_text
         # Dask keeps the traceback, whose frames would keep the task's arrays.
@@ -211,7 +215,7 @@ class Attempt:
             answer.acquire()
             self._is_granted, self._wanted_bytes, self._blocked_at = False, wanted_bytes, time.time()
             # What it does not hold is no use to it while it waits.
-            self._post("blocked", self.terms.lease_id, self.meter.set_limit(0), wanted_bytes)
+            self._report(Blocked(self.terms.lease_id, self.meter.set_limit(0), wanted_bytes))
         answer.acquire()
         with self._lock:
             self._answer = None
@@ -267,6 +271,34 @@ class Attempt:
         if self.program:
             measurement.host_peak_bytes = self.host_peak_bytes
         return measurement if self.started_at is not None else Measurement(None, None)
+
+    def outcome(self, status: Status, error: str | None = None, *, has_returned: bool) -> Outcome:
+        """Closes its meter. A task that ran outside a thread is timed from the event loop."""
+        measured = self.close()
+        if measured.unmetered_bytes:
+            self.extra["unmetered_bytes"] = measured.unmetered_bytes
+        if measured.is_per_process:
+            self.extra["opaque"] = True
+        was_cut_short = not has_returned and measured.peak_bytes is not None
+        return Outcome(
+            self.serial,
+            status,
+            started_at=self.started_at or self.queued_at,
+            ended_at=self.ended_at or time.time(),
+            stalled_s=self.stalled_s,
+            error=error and scrub_text(error[: 2 * _LONGEST_ERROR])[:_LONGEST_ERROR],
+            peak_bytes=max(measured.peak_bytes or 0, self.refused_bytes) if was_cut_short else measured.peak_bytes,
+            peak_method=measured.peak_method,
+            peak_is_lower_bound=measured.peak_is_lower_bound or was_cut_short,
+            overdrawn_bytes=measured.overdrawn_bytes,
+            usage=measured.usage or None,
+            host_peak_bytes=measured.host_peak_bytes,
+            input_files=self.input_files,
+            output_files=self.output_files,
+            extra=self.extra,
+            kernels=measured.kernels,
+            was_refused_by_device=self.out_of_memory and (self.terms.external or self.backend == "cuda"),
+        )
 
     def _wake(self, *, granted: bool) -> None:
         if self._answer is not None and self._answer.locked():

@@ -14,7 +14,7 @@ from typing import Any
 from distributed import Reschedule, get_worker
 
 from gpuflow import devices
-from gpuflow.cluster.running import Attempt, current_attempt
+from gpuflow.cluster.attempt import Attempt, current_attempt
 from gpuflow.devices.processes import Ending, Output, ProcessTree
 from gpuflow.devices.programs import ProgramMeter
 from gpuflow.devices.tree_memory import TreeMemory, kernel_oom_kills
@@ -104,7 +104,7 @@ class Program:
                 # A kill by the kernel is for want of RAM, which is the device's memory on `host` alone.
                 kernel_killed = attempt.backend == "host" and kernel_oom_kills() > oom_kills_before
                 evidence = self._evidence(stdout, stderr)
-                may_be_crowded_out = attempt.backend == "cuda" and attempt.was_crowded()
+                may_be_crowded_out = attempt.backend == "cuda" and attempt.lost_room_to_sharing()
                 attempt.out_of_memory = _ran_out_of_memory(ending, evidence, kernel_killed, may_be_crowded_out)
         if was_cancelled and ending.stopped:
             # Dask drops a task that is still cancelled, and runs again one that has been asked for anew meanwhile.
@@ -116,7 +116,7 @@ class Program:
             failure = CommandFailed(int(exit_code), shown_argv, *tails)
             failure.was_restarted = was_restarted
             if attempt and attempt.out_of_memory:
-                failure.ran_out_of_memory, failure.was_crowded_out = True, attempt.was_crowded()
+                failure.ran_out_of_memory, failure.was_crowded_out = True, attempt.lost_room_to_sharing()
             raise failure
         return subprocess.CompletedProcess(shown_argv, 0, stdout.text, stderr.text)
 

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from dask.delayed import Delayed, delayed
 
-from gpuflow.cluster.program_kinds import features_from, read_command_line
-from gpuflow.cluster.program_task import Program
+from gpuflow.programs.kinds import features_from, read_command_line
+from gpuflow.programs.task import Program
 from gpuflow.errors import InputError
 from gpuflow.tasks import Description
 

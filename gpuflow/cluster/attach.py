@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import signal
 import threading
 import uuid
@@ -16,7 +17,7 @@ from distributed import Client, Scheduler
 import gpuflow
 from gpuflow.cluster import requests
 from gpuflow.cluster.compat.serializing import sending_gpu_values
-from gpuflow.cluster.messages import FINAL_SNAPSHOT_TOPIC
+from gpuflow.cluster.protocol import FINAL_SNAPSHOT_TOPIC
 from gpuflow.cluster.provenance import run_row
 from gpuflow.errors import ClusterError, GpuflowError, InputError
 from gpuflow.records import Row
@@ -171,10 +172,11 @@ class Run:
         if self._client not in _runs_of:
             runs = _runs_of[self._client] = weakref.WeakSet()
 
-            def note_end(event: tuple[float, dict[str, Any]]) -> None:
+            def note_end(event: tuple[float, bytes]) -> None:
+                snapshot = pickle.loads(event[1])
                 for run in runs:
-                    if run._gives_way or run.id == event[1]["run_id"]:
-                        run._note(event[1])
+                    if run._gives_way or run.id == snapshot["run_id"]:
+                        run._note(snapshot)
 
             self._client.subscribe_topic(FINAL_SNAPSHOT_TOPIC, note_end)
         _runs_of[self._client].add(self)

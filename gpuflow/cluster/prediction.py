@@ -1,0 +1,157 @@
+"""The predictor in a live run: when to fit a kind, and holding a ready task until it can be predicted."""
+
+import queue
+import threading
+from collections.abc import Callable, Collection, Hashable
+
+from gpuflow.cluster.calibrated import Calibrations
+from gpuflow.cluster.fitting import Fitter, Urgency
+from gpuflow.cluster.task import ReadyTask
+from gpuflow.models.predictor import Predictor
+from gpuflow.placement import Device, Task
+from gpuflow.records import Estimate, Row
+from gpuflow.store import History
+from gpuflow.tasks import stat_files, with_file_features
+
+#: So many kinds of the history are fitted before any task asks for them.
+PREPARED_KINDS = 32
+#: Up to the first count every peak is news, and up to the second every loose bound.
+_BARELY_KNOWN, _WELL_KNOWN = 4, 16
+#: A bound is good enough for now if it is within this factor of the peak, give or take a trifle.
+_LOOSE, _TRIFLE_BYTES = 1.25, 2**15
+#: After this long a task goes on without: a hung file system must not hold up tasks that may never open the file.
+_LONGEST_WAIT_S = 30.0
+_BATCH = 64
+#: Tasks that became ready together are placed together, so that the longest can go first.
+_GATHER_S = 0.05
+
+
+class LivePredictor:
+    """Placement's `TaskPredictor`."""
+
+    def __init__(
+        self,
+        history: History | None,
+        risk: float,
+        calibrations: Calibrations,
+        fitter: Fitter,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.transfer_s, self._adjusted = calibrations.transfer_s, calibrations.adjusted
+        self._fitter, self._warn = fitter, warn
+        self.model = (Predictor(risk, history.kinds(), history.rows) if history else Predictor(risk)).model
+        for backend, kind in history.kinds()[-PREPARED_KINDS:] if history else ():
+            fitter.request(self.model(backend, kind), Urgency.AHEAD)
+
+    def is_ready_for(self, task: ReadyTask, backend: str) -> bool:
+        """If not, the fit that it needs has been asked for."""
+        model = self.model(backend, task.kind)
+        if not (is_fitted := model.is_fitted_for(task.description.kind.version)):
+            self._fitter.request(model, Urgency.NOW)
+        return is_fitted
+
+    def estimate(self, task: Task, device: Device) -> Estimate | None:
+        assert isinstance(task, ReadyTask)
+        model = self.model(device.backend, task.kind)
+        if task.estimated_by != (estimated_by := (device.backend, model.generation)):
+            self.is_ready_for(task, device.backend)  # the device may have joined since the task was prepared
+            task.estimated_by = estimated_by
+            try:
+                task.estimate = model.estimate(task.description.kind.version, task.description.features)
+            except Exception as error:
+                self._warn(f"a prediction failed, so its task starts without one: {error!r}")
+                task.estimate = Estimate(0, 0)
+        return self._adjusted(task.estimate, task, device)
+
+    def observe(self, row: Row, estimate: Estimate | None) -> None:
+        """`estimate` is what the attempt was placed by."""
+        model = self.model(row["backend"], row["kind"])
+        if not model.observe(row):
+            return
+        if model.peak_count == 1 and not model.has_history and row["peak_bytes"] > _TRIFLE_BYTES:
+            # A probe's siblings start now, and need bounds that scale with their sizes. One peak fits in under a
+            # millisecond, and the thread has never had this model.
+            self._fitter.fit(model)
+        else:
+            is_news = _is_news(row["peak_bytes"], estimate, model.peak_count)
+            self._fitter.request(model, Urgency.NOW if is_news else Urgency.ROUTINE)
+
+
+def _is_news(peak_bytes: int, estimate: Estimate | None, peak_count: int) -> bool:
+    """Whether a peak should reach the model at once. Every fit delays the loop's next answer to a worker."""
+    is_young = peak_count <= _WELL_KNOWN
+    if estimate is None or peak_count <= _BARELY_KNOWN:
+        return is_young and peak_bytes > 0
+    if peak_bytes > estimate.upper_bytes:
+        return peak_bytes - estimate.upper_bytes > _TRIFLE_BYTES
+    return is_young and estimate.upper_bytes > _LOOSE * peak_bytes + _TRIFLE_BYTES
+
+
+class Preparation:
+    """Holds ready tasks for the sizes of their files, or for their kind's history."""
+
+    def __init__(self, predictor: LivePredictor, backends: Collection[str], wake: Callable[[], None]) -> None:
+        self._predictor, self._backends, self._wake = predictor, backends, wake
+        self._for_files: dict[Hashable, ReadyTask] = {}
+        #: By kind and version.
+        self._for_history: dict[tuple[str, str | None], dict[Hashable, ReadyTask]] = {}
+        self._to_stat: queue.SimpleQueue[ReadyTask | None] = queue.SimpleQueue()
+        self._statted: queue.SimpleQueue[ReadyTask] = queue.SimpleQueue()
+        self._progress_at = 0.0
+        threading.Thread(target=self._stat_files, name="gpuflow-files", daemon=True).start()
+
+    def __bool__(self) -> bool:
+        return bool(self._for_files or self._for_history)
+
+    def close(self) -> None:
+        self._to_stat.put(None)
+
+    def holds(self, task: ReadyTask) -> bool:
+        """Whether the task has to wait. If so, `take_prepared` returns it later."""
+        if not self:
+            self._progress_at = task.ready_at
+        return self._holds_for_history(task) or self._holds_for_files(task)
+
+    def withdraw(self, task: ReadyTask) -> None:
+        self._for_files.pop(task.key, None)
+        self._for_history.get((task.kind, task.description.kind.version), {}).pop(task.key, None)
+
+    def take_prepared(self, now: float) -> list[ReadyTask]:
+        is_gathering = not self._to_stat.empty() and now - self._progress_at < _GATHER_S
+        with_files = [] if is_gathering else [self._statted.get() for _ in range(self._statted.qsize())]
+        if with_files:
+            self._progress_at = now
+        if is_overdue := now - self._progress_at > _LONGEST_WAIT_S:
+            with_files = list(self._for_files.values())
+        prepared = [self._for_files.pop(task.key) for task in with_files if self._for_files.get(task.key) is task]
+        for name, tasks in list(self._for_history.items()):
+            if is_overdue or not tasks or self._is_learned(next(iter(tasks.values()))):
+                prepared += [task for task in self._for_history.pop(name).values() if not self._holds_for_files(task)]
+                self._progress_at = now
+        return prepared
+
+    def _holds_for_files(self, task: ReadyTask) -> bool:
+        if task.description.paths:
+            known = (self._predictor.model(backend, task.kind).output_paths for backend in ("cuda", "host"))
+            task.output_paths = next(filter(None, known), ())
+            self._for_files[task.key] = task
+            self._to_stat.put(task)
+        return bool(task.description.paths)
+
+    def _holds_for_history(self, task: ReadyTask) -> bool:
+        if self._is_learned(task):
+            return False
+        self._for_history.setdefault((task.kind, task.description.kind.version), {})[task.key] = task
+        return True
+
+    def _is_learned(self, task: ReadyTask) -> bool:
+        ready = [self._predictor.is_ready_for(task, backend) for backend in self._backends]
+        return all(ready)
+
+    def _stat_files(self) -> None:
+        while (task := self._to_stat.get()) is not None:
+            inputs = [path for place, path in enumerate(task.description.paths) if place not in task.output_paths]
+            task.description.features = with_file_features(task.description.features, stat_files(inputs))
+            self._statted.put(task)
+            if self._to_stat.empty() or self._statted.qsize() % _BATCH == 0:
+                self._wake()
