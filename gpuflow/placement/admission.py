@@ -7,34 +7,13 @@ from typing import NamedTuple
 
 from gpuflow.errors import GpuflowError
 from gpuflow.placement.events import Decision, Fail, Grant
-from gpuflow.placement.filters import (
-    Filters,
-    allocations,
-    could_hold,
-    open_workers,
-    refusal,
-    too_large,
-    ways_out,
-)
+from gpuflow.placement.filters import Filters, allocations, could_hold, open_workers, refusal, too_large, ways_out
 from gpuflow.placement.leases import LeaseSizer, probe_bytes
-from gpuflow.placement.queues import (
-    KindQueue,
-    PendingQueue,
-    Reservation,
-    WorkerIndex,
-)
+from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, WorkerIndex
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
 from gpuflow.placement.scoring import Scoring
 from gpuflow.placement.sharing import Sharing
-from gpuflow.placement.state import (
-    Device,
-    Lease,
-    Ledger,
-    Policy,
-    Task,
-    TaskPredictor,
-    Worker,
-)
+from gpuflow.placement.state import Device, Lease, Ledger, Policy, Task, TaskPredictor, Worker
 
 #: A round looks past this many blocked tasks of a queue for one that fits, or twice as many in all, and lets this many
 #: reserve a device.

@@ -5,15 +5,9 @@ from collections.abc import Hashable, Iterable
 from gpuflow.errors import DoesNotFit
 from gpuflow.placement.admission import Admission
 from gpuflow.placement.events import Decision, Fail, Grow
-from gpuflow.placement.filters import (
-    refusal,
-)
+from gpuflow.placement.filters import refusal
 from gpuflow.placement.leases import PROBE_MARGIN, LeaseGrowth
-from gpuflow.placement.queues import (
-    QUEUE_AHEAD_S,
-    PendingQueue,
-    put_longest_first,
-)
+from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, put_longest_first
 from gpuflow.placement.reclaim import PatternTrimmer, Reclaimer, Retries
 from gpuflow.placement.sharing import Sharing
 from gpuflow.placement.state import (

@@ -8,11 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gpuflow.errors import GpuflowError
-from gpuflow.placement.state import (
-    Lease,
-    Task,
-    Worker,
-)
+from gpuflow.placement.state import Lease, Task, Worker
 
 
 @dataclass(slots=True)

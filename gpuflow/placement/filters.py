@@ -6,24 +6,9 @@ A filter changes nothing. Its answer is the `wait_reason` that the task's record
 from collections.abc import Collection, Iterable, Iterator
 
 from gpuflow.errors import ClusterError, DoesNotFit, GpuflowError
-from gpuflow.placement.queues import (
-    QUEUE_AHEAD_S,
-    PendingQueue,
-    Reservation,
-    longest_queueable_s,
-)
+from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, Reservation, longest_queueable_s
 from gpuflow.placement.sharing import Sharing, is_sizeable
-from gpuflow.placement.state import (
-    START_UP_TIME,
-    Activity,
-    Device,
-    Estimate,
-    Lease,
-    Ledger,
-    Policy,
-    Task,
-    Worker,
-)
+from gpuflow.placement.state import START_UP_TIME, Activity, Device, Estimate, Lease, Ledger, Policy, Task, Worker
 from gpuflow.records import MemoryScope
 from gpuflow.units import format_size
 

@@ -4,15 +4,8 @@ from dataclasses import dataclass, field
 
 from gpuflow.errors import GpuflowError, Stalled
 from gpuflow.placement.events import Decision, Fail, Grow, Refuse, Restart
-from gpuflow.placement.filters import (
-    can_all_peak,
-    larger_worker,
-    too_large,
-    ways_out,
-)
-from gpuflow.placement.queues import (
-    Reservation,
-)
+from gpuflow.placement.filters import can_all_peak, larger_worker, too_large, ways_out
+from gpuflow.placement.queues import Reservation
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries, choose_victim
 from gpuflow.placement.state import (
     Activity,
@@ -85,7 +78,7 @@ class LeaseSizer:
 
 
 def _first_lease(task: Task, worker: Worker, estimate: Estimate | None, safety_margin: float) -> Lease:
-    """Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its neighbours' time.
+    """Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its co-tenants' time.
 
     So it starts near the likely peak, and nearer the upper bound for a kind that has had restarts. A task that cannot
     wait or restart gets the upper bound, and so does a program, which may escape its meter in a container.

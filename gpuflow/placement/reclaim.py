@@ -6,10 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from gpuflow.errors import DoesNotFit, GpuflowError, Stalled
 from gpuflow.placement.events import Decision, Revoke, Spill, Trim, Warn
-from gpuflow.placement.filters import (
-    describe_need,
-    larger_worker,
-)
+from gpuflow.placement.filters import describe_need, larger_worker
 from gpuflow.placement.state import (
     Activity,
     Device,
@@ -102,7 +99,7 @@ class Reclaimer:
             return Prospect.COMING
 
         short_bytes = need_bytes - worker.room_bytes
-        # Left alone, results would co_tenants the tasks out until they ran one at a time.
+        # Left alone, results would push the tasks out until they ran one at a time.
         if 2 * sum(contender.resident_bytes for contender in contenders) < worker.reach_bytes:
             short_bytes -= sum(lease.size_bytes for lease in progressing if not lease.has_seceded)
         if short_bytes > 0 and self.spill(

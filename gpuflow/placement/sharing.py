@@ -9,13 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from gpuflow.placement.state import (
-    Activity,
-    Device,
-    Hardware,
-    Policy,
-    Task,
-)
+from gpuflow.placement.state import Activity, Device, Hardware, Policy, Task
 
 #: The kinds of some tasks, sorted.
 Kinds: TypeAlias = tuple[str, ...]
@@ -38,7 +32,7 @@ _BUSY_SHARE = 0.5
 
 
 class Pairing:
-    """Each neighbour adds its own delay. A pair that is not in the table counts as harmless, and so gets tried."""
+    """Each co-tenant adds its own delay. A pair that is not in the table counts as harmless, and so gets tried."""
 
     def __init__(self, slowdowns: Mapping[tuple[str, str], float]) -> None:
         self._delays = {pair: slowdown - 1 for pair, slowdown in slowdowns.items() if slowdown > 1 + _NEGLIGIBLE}
@@ -49,7 +43,7 @@ class Pairing:
         return bool(self._delays)
 
     def friction(self, kind: str, co_tenants: Kinds) -> float:
-        """The run time that a newcomer would lose and cost its neighbours, in units of one task's."""
+        """The run time that a newcomer would lose and cost its co-tenants, in units of one task's."""
         return sum(self._delays.get((kind, other), 0.0) + self._delays.get((other, kind), 0.0) for other in co_tenants)
 
     def _clashes(self, kind: str, co_tenants: Kinds) -> bool:
@@ -108,7 +102,7 @@ class Sharing:
         self._cpu_uses[kind] = (share, busy_cores)
 
     def set_slowdowns(self, hardware: Hardware, slowdowns: Mapping[tuple[str, str], float]) -> None:
-        """By (kind, neighbour's kind): time together over time alone."""
+        """By (kind, co-tenant's kind): time together over time alone."""
         self._pairings[hardware] = Pairing(slowdowns)
         self.has_advice = self._policy.learn_sharing
 

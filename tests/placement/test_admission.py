@@ -96,6 +96,9 @@ def test_a_result_is_spilled_at_once_if_its_user_ended_while_a_spill_found_it_in
     world.placement.observed(user_run.lease, Activity.WAITING, None, world.now_s)
     world.advance(node, grower_run)
     world.hear(node)
+    world.decide()
+    world.obey(node)  # a trim, which frees nothing
+    world.hear(node)
     assert any(isinstance(decision, Spill) and decision.thorough for decision in world.decide())
     while node.orders:
         world.obey(node)

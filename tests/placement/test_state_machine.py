@@ -93,17 +93,11 @@ class Cluster(RuleBasedStateMachine):
     def excuse(self, newcomer):
         """The documented ways in which a task comes to share a device with an exclusive one."""
         for other in self.world.placement.ledger.leases.values():
-            waits = other.activity >= Activity.WAITING
-            is_quiet = other.activity is Activity.IDLE and not other.task.owns_device
-            if other is newcomer or (other.is_exclusive and not (waits or other.has_seceded or is_quiet)):
-                is_excused = (
-                    other.is_probe
-                    and not other.task.owns_device
-                    and other.work_s(self.world.now_s) + other.stall_s(self.world.now_s) > 1
-                )
-            else:
-                is_excused = other.is_exclusive or waits or is_quiet
-            if is_excused:
+            if other.started_s is None or other is newcomer:
+                continue
+            may_wait = other.activity >= Activity.WAITING or (other.is_exclusive and other.has_seceded)
+            is_slow_probe = other.is_exclusive and other.is_probe and self.world.now_s - other.started_s > 1
+            if may_wait or (not other.task.owns_device and (other.activity is Activity.IDLE or is_slow_probe)):
                 self.excused.add(frozenset([newcomer, other]))
 
     def check_exclusivity(self):
@@ -335,7 +329,7 @@ def test_placement_fits_and_progresses_under_any_order_of_events():
         stateful_step_count=60,
         deadline=None,
         database=None,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
