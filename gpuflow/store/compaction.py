@@ -17,10 +17,10 @@ import pyarrow as pa
 from gpuflow.errors import StoreError
 from gpuflow.records import SCHEMAS
 from gpuflow.store import parts
-from gpuflow.store.journals import Journal, find_journals
+from gpuflow.store.journal import Journal, find_journals
 from gpuflow.store.layout import Layout, StorePath, as_store_error, move, names_in
-from gpuflow.store.own_journal import OwnJournal
 from gpuflow.store.runs import new_run_id
+from gpuflow.store.writer import JournalWriter
 
 #: Sealing cannot be undone, so a writer that we cannot see gets longer than readers give it.
 PATIENCE_S = 300.0
@@ -48,25 +48,25 @@ def compact(store: StorePath) -> Compaction:
     with as_store_error(f"cannot compact the store {layout.root}"):
         _abandoned_journals(layout, own=None)
         parts.prepare(layout)
-        presence = OwnJournal(layout, parts.warn_user)  # keeps a second compaction away
+        own_journal = JournalWriter(layout, parts.warn_user)  # keeps a second compaction away
         try:
-            return _compact(layout, presence)
+            return _compact(layout, own_journal)
         finally:
-            presence.finish()
+            own_journal.finish()
 
 
-def _compact(layout: Layout, presence: OwnJournal) -> Compaction:
+def _compact(layout: Layout, own_journal: JournalWriter) -> Compaction:
     result = Compaction()
-    for journal in _abandoned_journals(layout, presence.writer):
+    for journal in _abandoned_journals(layout, own_journal.writer):
         journal.seal(parts.warn_user)
         result.journals_sealed += 1
     _clear_staging(layout)
     for table in SCHEMAS:
         paths = [path for path in parts.list_parts(layout, table) if path.stem != parts.EMPTY_PART]
-        row_counts = {path: rows for path in paths if (rows := _check(layout, table, path, presence)) is not None}
-        _check(layout, table, layout.part(table, parts.EMPTY_PART), presence)
+        row_counts = {path: rows for path in paths if (rows := _check(layout, table, path, own_journal)) is not None}
+        _check(layout, table, layout.part(table, parts.EMPTY_PART), own_journal)
         if len(row_counts) > 1:
-            _merge(layout, table, list(row_counts), presence)
+            _merge(layout, table, list(row_counts), own_journal)
             result.replaced = layout.replaced
         result.tables.append(CompactedTable(table, sum(row_counts.values()), len(paths), min(len(row_counts), 1)))
     parts.prepare(layout)
@@ -95,26 +95,26 @@ def _clear_staging(layout: Layout) -> None:
                 (layout.staging / name).unlink()
 
 
-def _row_groups(path: Path, table: str, presence: OwnJournal) -> Iterator[pa.Table]:
+def _row_groups(path: Path, table: str, own_journal: JournalWriter) -> Iterator[pa.Table]:
     with parts.open_part(path, table) as part:
         for group in range(part.num_row_groups):
             yield part.read_row_group(group)
-    presence.write()
+    own_journal.write()  # a heartbeat
 
 
-def _check(layout: Layout, table: str, path: Path, presence: OwnJournal) -> int | None:
+def _check(layout: Layout, table: str, path: Path, own_journal: JournalWriter) -> int | None:
     """A part's number of rows, or None if it was damaged and has been set aside."""
     try:
-        return sum(map(len, _row_groups(path, table, presence)))
+        return sum(map(len, _row_groups(path, table, own_journal)))
     except parts.DamagedPart as damage:
         parts.warn_user(f"{damage}; it is now {layout.set_aside(path)}")
         return None
 
 
-def _full_row_groups(paths: list[Path], table: str, presence: OwnJournal) -> Iterator[pa.Table]:
+def _full_row_groups(paths: list[Path], table: str, own_journal: JournalWriter) -> Iterator[pa.Table]:
     waiting = SCHEMAS[table].empty_table()
     for path in paths:
-        for rows in _row_groups(path, table, presence):
+        for rows in _row_groups(path, table, own_journal):
             waiting = pa.concat_tables([waiting, rows.cast(waiting.schema)])
             while len(waiting) >= parts.ROW_GROUP_ROWS:
                 yield waiting.slice(0, parts.ROW_GROUP_ROWS)
@@ -123,13 +123,13 @@ def _full_row_groups(paths: list[Path], table: str, presence: OwnJournal) -> Ite
         yield waiting
 
 
-def _merge(layout: Layout, table: str, paths: list[Path], presence: OwnJournal) -> None:
+def _merge(layout: Layout, table: str, paths: list[Path], own_journal: JournalWriter) -> None:
     earlier_generations = parts.old_generations(layout, table)
     merged, old_folder = parts.swap_paths(layout, table, new_run_id())
     names = [name for path in paths for name in parts.names_within(path, table)]
     schema = SCHEMAS[table].with_metadata({parts.MERGED_NAMES_KEY: json.dumps(names)})
-    parts.write_part(layout, merged, schema, _full_row_groups(paths, table, presence))
-    if find_journals(layout, other_than=presence.writer):
+    parts.write_part(layout, merged, schema, _full_row_groups(paths, table, own_journal))
+    if find_journals(layout, other_than=own_journal.writer):
         merged.unlink()
         raise StoreError(f"a run began to write to the store {layout.root}; compact it when that has ended")
     layout.replaced.mkdir(exist_ok=True)

@@ -41,6 +41,11 @@ _JSON_COLUMNS_OF = {table: JSON_COLUMNS.intersection(schema.names) for table, sc
 BATCH_SCHEMAS = {table: pa.schema(row_type) for table, row_type in _ROW_TYPES.items()}
 
 
+def storable_text(text: str) -> str:
+    """Arrow holds only UTF-8, and Python gives a file's name that is not UTF-8 as lone surrogates."""
+    return _SURROGATES.sub("\ufffd", text)
+
+
 def to_batch(table: str, rows: Sequence[Row], warn: Callable[[str], None]) -> pa.RecordBatch:
     """Every row is kept, and none is changed. A value that its column cannot hold is mended or becomes null."""
     row_type = _ROW_TYPES[table]
@@ -109,7 +114,7 @@ def _mend(value: Any, column_type: pa.DataType) -> object:
     if value is None:
         return None
     if pa.types.is_string(column_type):
-        return _SURROGATES.sub("\ufffd", str(value))
+        return storable_text(str(value))
     if pa.types.is_integer(column_type):
         return int(np.int64(int(value)))
     if pa.types.is_floating(column_type):

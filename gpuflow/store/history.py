@@ -15,9 +15,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from gpuflow.records import ATTEMPTS, Row, json_object, known_members
+from gpuflow.store.conversion import storable_text
 from gpuflow.store.layout import Layout, StorePath
 from gpuflow.store.reading import Snapshot, consult
 
+#: The attempts whose peak, or its lower bound, says what the task needs.
 _STATUSES = ("ok", "oom", "restarted")
 _CHOOSING_COLUMNS = ["run_id", "backend", "kind", "status", "ended_at"]
 _SCHEMA = pa.schema(
@@ -42,6 +44,7 @@ _SCHEMA = pa.schema(
 )
 #: An attempt that may be chosen. `source` counts the snapshot's parts and then its unsealed tables.
 _CANDIDATE = np.dtype([("kind", "i4"), ("ended_us", "i8"), ("source", "i4"), ("group", "i4"), ("row", "i4")])
+#: Candidates are cut down to the latest whenever this many wait, which bounds the memory.
 _PRUNE_ROWS = 250_000
 
 
@@ -63,6 +66,7 @@ class History:
 
     def rows(self, backend: str, kind: str) -> list[Row]:
         """Oldest first. `features` and `extra` are dicts, and `usage` is a list of (t_s, bytes) or None."""
+        kind = storable_text(kind)
         spans = [*self._qualified.get((backend, kind), ()), self._spans.get((backend, kind), (0, 0))]
         rows: list[Row] = [row for span in spans for row in self._rows.slice(*span).to_pylist()]
         for row in rows:
@@ -87,7 +91,7 @@ class _Selection:
     def __init__(self, snapshot: Snapshot, per_kind: int, ignore_runs: Collection[str]) -> None:
         self._snapshot = snapshot
         self._per_kind = per_kind
-        self._ignored = tuple(run for run in ignore_runs if run)
+        self._ignored = tuple(storable_text(run) for run in ignore_runs if run)
         self._kind_numbers: dict[tuple[str, str], int] = {}
 
     def history(self) -> History:

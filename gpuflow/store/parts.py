@@ -1,6 +1,7 @@
 """Parts: the finished Parquet files of a table."""
 
 import json
+import os
 import re
 import tempfile
 import warnings
@@ -18,9 +19,11 @@ from gpuflow.store.layout import Layout, StorePath, as_store_error, move, names_
 
 #: Holds no rows. Most readers fail on an empty folder.
 EMPTY_PART = "0-empty"
+#: Sorts before the parts that are newer than the merge.
 MERGED_PREFIX = "0-merged-"
 #: The key in a merged part's metadata that lists the parts that it stands for.
 MERGED_NAMES_KEY = b"gpuflow.merged"
+#: A row group is read whole: large enough to compress well, and small enough to fetch for a few rows.
 ROW_GROUP_ROWS = 32_768
 
 #: Nearly every value of these differs, so a dictionary or statistics would cost time and gain nothing.
@@ -98,7 +101,8 @@ def open_part(path: Path, table: str) -> Iterator[pq.ParquetFile]:
     An error of the system, such as a stale handle or too many open files, is not: the file may be sound.
     """
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as part:
+        # As bytes, since Arrow takes no text that is not UTF-8, and the store's path need not be.
+        with pa.OSFile(os.fsencode(path)) as file, pq.ParquetFile(file, page_checksum_verification=True) as part:
             if not part.schema_arrow.equals(SCHEMAS[table]):
                 raise DamagedPart(f"{path} does not have the columns of {table}")
             yield part

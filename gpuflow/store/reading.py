@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gpuflow.errors import InputError, StoreError
-from gpuflow.store.journals import find_journals
+from gpuflow.store.conversion import storable_text
+from gpuflow.store.journal import find_journals
 from gpuflow.store.layout import Layout, StorePath, as_store_error, reason
 from gpuflow.store.parts import DamagedPart, list_parts, old_generations, open_part, schema_of, warn_user
 
 _T = TypeVar("_T")
+#: Only a compaction makes a read start over, so this many mean that something else is removing files.
 _TRIES = 10
 
 
@@ -86,6 +88,7 @@ def read(
     wanted = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
     if unknown := [name for name in wanted if name not in schema.names]:
         raise InputError(f"{table} has no column {unknown[0]!r}; its columns are {', '.join(schema.names)}")
+    run = run and storable_text(run)
     run_id_column = schema.get_field_index("run_id")
 
     def select(rows: pa.Table) -> pa.Table:

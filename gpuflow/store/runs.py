@@ -9,15 +9,16 @@ from datetime import UTC, datetime
 import pyarrow.compute as pc
 
 from gpuflow.errors import InputError
-from gpuflow.store.journals import find_journals
+from gpuflow.store.journal import find_journals
 from gpuflow.store.layout import Layout, StorePath, as_store_error
 from gpuflow.store.reading import read
 
 _DIGITS = "0123456789abcdefghjkmnpqrstvwxyz"  # Crockford's base 32
+#: A message stays one line.
 _MAX_LISTED = 5
 
 
-class _Clock:
+class _IdClock:
     """Milliseconds that never repeat in a process, so that its ids sort in the order in which they were made."""
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class _Clock:
             return self._last_ms
 
 
-_CLOCK = _Clock()
+_CLOCK = _IdClock()
 
 
 def new_run_id() -> str:

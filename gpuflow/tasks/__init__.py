@@ -1,10 +1,10 @@
 """What a task is, before it runs: its kind, its features and the user's hints."""
 
-from gpuflow.tasks.describing import describe
-from gpuflow.tasks.description import Description, Kind
+from gpuflow.tasks.description import Description, describe
 from gpuflow.tasks.files import stat_files, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
+from gpuflow.tasks.kinds import Kind
 from gpuflow.tasks.scrubbing import scrub_argv, scrub_text
 from gpuflow.tasks.summaries import ValueSummary, summarize
 

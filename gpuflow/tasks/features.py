@@ -19,18 +19,23 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.tasks.calls import Call
-from gpuflow.tasks.graph import BOOKKEEPING, FRAMEWORK_BOOKKEEPING, chunk_shape_in
-from gpuflow.tasks.identities import Identity, closed_over
+from gpuflow.tasks.graph import BOOKKEEPING, FRAMEWORK_BOOKKEEPING, Call, chunk_shape_in
+from gpuflow.tasks.kinds import Identity, closed_over
 from gpuflow.tasks.scrubbing import hash_text, is_label, is_secret_name, scrub_text
 from gpuflow.tasks.summaries import MAX_TEXT_LENGTH, StandIn, ValueSummary, summarize
 
+#: Each is stored with every attempt, and is a column of its kind's model.
 MAX_FEATURES = 48
+#: Each costs a `stat` before the task can be placed.
 MAX_PATHS = 256
 
+#: A longer tuple of numbers is data and not a shape.
 _MAX_DIMENSIONS = 6
+#: A larger dict is data and not a set of options.
 _MAX_FIELDS = 24
+#: Objects may refer to each other in a circle.
 _MAX_DEPTH = 3
+#: A longer key is data and not a name.
 _MAX_NAME_LENGTH = 64
 #: Of the items in a task's lists and dicts, this many are looked at.
 _MAX_ITEMS = 512
@@ -38,6 +43,8 @@ _MAX_ITEMS = 512
 _MAX_MAGNITUDE = 1e40
 
 _PATH = re.compile(r"(?:[/~]|\.\.?/).*\w.*|.*\w\.[A-Za-z]\w{0,7}/?")
+#: How Python gives the bytes of a file's name that are not UTF-8.
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _PATH_PARAMETER = re.compile(r"(?:path|file|filename|fname|dir|directory|folder|store)s?$", re.IGNORECASE)
 
 
@@ -256,6 +263,9 @@ def _is_plain_name(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def _read_text(text: str, is_path: bool) -> tuple[str, str | None]:
     """A string as a feature, and as the path that it may be."""
+    if _UNDECODED_BYTE.search(text):
+        path = _read_text(_UNDECODED_BYTE.sub("_", text), is_path)[1]
+        return hash_text(text), text.removeprefix("file://") if path else None
     if not text.isprintable():
         return hash_text(text), text if is_path else None
     text = text.removeprefix("file://")

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuflow.records import Features, Row
 
-#: A folder with more entries has an unknown size.
+#: A folder with more entries has an unknown size, since a task waits while its folders are walked.
 MAX_FOLDER_ENTRIES = 2000
 
 

@@ -1,10 +1,11 @@
 """Everything that gpuflow knows of Dask's private graph API: its nodes, its fusion and its wrapper functions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, TypeAlias
 
-from gpuflow.tasks.identities import named
+from gpuflow.tasks.kinds import Identity, named
 from gpuflow.tasks.summaries import INTERMEDIATE, ValueSummary, stand_in_for
 
 #: A callable, its arguments and its keyword arguments.
@@ -36,17 +37,22 @@ _STRUCTURAL = frozenset(map(id, (_execute_subgraph, _to_container, _identity_cas
 
 _ALIAS, _DATA = named("dask", "alias"), named("dask", "data")
 
-#: Steps that come and go with a chunk's position, and so are no part of a kind unless they are all of it.
-INCIDENTAL = frozenset(
-    {"_operator:getitem", "dask.array.chunk:getitem", "builtins:dict", "builtins:list", "builtins:tuple"}
-    | {"toolz.functoolz:identity", "cytoolz.functoolz:identity"}
-)
-#: Functions that only gather or trim chunks, which a readable name leaves out where it can.
-PLUMBING = ("_concatenate2", "_trim", "concatenate_shaped", "finalize", "_finalize")
 #: Arguments that tell where a chunk lies or what an empty one looks like, not what it needs.
 BOOKKEEPING = frozenset({"_meta", "_overlap_trim_info", "block_id", "block_info", "partition_info"})
 #: Likewise, but only in a framework's own functions.
 FRAMEWORK_BOOKKEEPING = BOOKKEEPING | {"axes", "axis", "keepdims", "meta", "name", "token"}
+
+
+@dataclass(slots=True)
+class Call:
+    """An invocation of the function that does the work, without its wrappers."""
+
+    identity: Identity
+    function: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    #: False for a function that is handed to another, which calls it with arguments of its own.
+    has_arguments: bool
 
 
 def check_graph_api() -> list[str]:

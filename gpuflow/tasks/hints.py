@@ -21,7 +21,9 @@ from gpuflow.settings import parse_size
 P = ParamSpec("P")
 R = TypeVar("R")
 
+#: Names are stored with every attempt, and shown in tables.
 MAX_NAME_LENGTH = 200
+#: Each is a column of its kind's model.
 MAX_DECLARED_FEATURES = 32
 
 _ATTRIBUTE = "gpuflow_hints"

@@ -13,6 +13,7 @@ from dask.sizeof import sizeof
 #: and columns. It is a plain tuple because it travels as msgpack.
 ValueSummary: TypeAlias = tuple[int, tuple[int, ...] | None, str | None, int | None, float | str | None]
 
+#: A longer string is data and not a label or a path.
 MAX_TEXT_LENGTH = 1024
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, bytes, bytearray)

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.store import own_journal
+from gpuflow.store import writer as writer_module
 
 
 @pytest.fixture
@@ -10,5 +10,5 @@ def store(tmp_path):
 
 @pytest.fixture(autouse=True)
 def seal_only_on_request(monkeypatch):
-    monkeypatch.setattr(own_journal, "FIRST_SEAL_S", 1e9)
-    monkeypatch.setattr(own_journal, "LONGEST_SEAL_S", 1e9)
+    monkeypatch.setattr(writer_module, "FIRST_SEAL_S", 1e9)
+    monkeypatch.setattr(writer_module, "LONGEST_SEAL_S", 1e9)

@@ -1,14 +1,13 @@
 import itertools
 import os
 import shutil
-import signal
 
 import pyarrow.parquet as pq
 import pytest
 
 from gpuflow.errors import StoreError
 from gpuflow.store import StoreWriter, compact, compaction, parts, read, write_sealed
-from tests.store.writing import attempt, contents, finish, process, statuses
+from tests.store.writing import attempt, contents, killed_at_each_step, process, statuses
 
 
 def fill(store, numbers):
@@ -84,18 +83,15 @@ def test_a_reader_starts_again_when_compaction_moves_its_files(store, monkeypatc
 def test_a_kill_at_any_step_of_compaction_doubles_and_loses_nothing(tmp_path):
     original = tmp_path / "original"
     fill(original, range(3))
-    for step in itertools.count(1):
-        store = shutil.copytree(original, tmp_path / str(step))
-        exit_code, _ = finish("die_at_step(int(sys.argv[2])); compact(store)", store, step)
+    code = f"import shutil; shutil.copytree({str(original)!r}, store); die_at_step(step); compact(store)"
+    stores = killed_at_each_step(code, tmp_path)
+    for store in stores:
         assert len(statuses(store)) == 3
         fill(store, [3])
         assert sealed_peaks(store) == [0, 1, 2, 3]
         compact(store)
         assert sealed_peaks(store) == [0, 1, 2, 3]
-        if exit_code == 0:
-            break
-        assert exit_code == -signal.SIGKILL
-    assert step > 4
+    assert len(stores) > 4
 
 
 def test_an_interrupted_import_is_completed_after_a_compaction(store):

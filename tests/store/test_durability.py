@@ -1,6 +1,5 @@
 import errno
 import fcntl
-import itertools
 import os
 import shutil
 import signal
@@ -8,15 +7,17 @@ import stat
 import threading
 from contextlib import ExitStack
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from gpuflow.errors import GpuflowWarning, StoreError
-from gpuflow.store import StoreWriter, compact, live_runs, own_journal, read, recent_attempts, write_sealed
-from tests.store.writing import attempt, contents, finish, process, statuses
+from gpuflow.store import StoreWriter, compact, live_runs, read, recent_attempts, write_sealed
+from gpuflow.store import writer as writer_module
+from tests.store.writing import attempt, contents, finish, killed_at_each_step, process, statuses
 
 BUSY_WRITER = """
-    own_journal.SEAL_BYTES = 20_000
+    writer_module.SEAL_BYTES = 20_000
     writer, run = StoreWriter(store), sys.argv[2]
     writer.begin(attempt(-1, run))
     for number in range(int(sys.argv[3])):
@@ -72,22 +73,18 @@ def test_a_kill_at_any_step_of_sealing_doubles_and_loses_nothing(tmp_path):
         writer.append("attempts", attempt(1))
         writer.append("events", {"run_id": "run", "event": "spill"})
         writer.flush()
-        die_at_step(int(sys.argv[2]))
+        die_at_step(step)
         writer.flush(seal=True)
         writer.close()
     """
-    for step in itertools.count(1):
-        store = tmp_path / str(step)
-        exit_code, _ = finish(code, store, step)
+    stores = killed_at_each_step(code, tmp_path)
+    for store in stores:
         for _ in ("as it was left", "after recovery"):
             assert statuses(store) == {"run-1": "ok", "run-2": "lost"}
             assert len(read(store, "events")) == 1
             StoreWriter(store).close()
         assert sealed_count(store) == 2
-        if exit_code == 0:
-            break
-        assert exit_code == -signal.SIGKILL
-    assert step > 5
+    assert len(stores) > 5
 
 
 def test_an_interpreter_that_exits_seals_its_records(store):
@@ -148,7 +145,7 @@ def test_a_disk_that_stays_full_bounds_memory_and_keeps_the_earlier_records(stor
     writer = StoreWriter(store, warnings.append)
     writer.append("attempts", attempt(0))
     writer.flush(seal=True)
-    monkeypatch.setattr(own_journal, "MAX_BACKLOG_BYTES", 20_000)
+    monkeypatch.setattr(writer_module, "MAX_PENDING_BYTES", 20_000)
     monkeypatch.setattr(os, "fsync", full)
     for number in range(1, 20):
         writer.append("attempts", attempt(number))
@@ -216,15 +213,15 @@ def test_a_damaged_part_is_skipped_with_a_warning_and_compaction_sets_it_aside(s
 def test_a_part_that_the_system_fails_to_open_is_not_taken_for_damaged(store, monkeypatch, code):
     for number in range(2):
         write_sealed(store, f"part{number}", {"attempts": [attempt(number)]})
-    open_file = pq.ParquetFile
+    open_file = pa.OSFile
 
-    def failing(path, **options):
-        if path.name == "part1.parquet":
+    def failing(path):
+        if path.endswith(b"part1.parquet"):
             raise OSError(code, "failed to open")
-        return open_file(path, **options)
+        return open_file(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(pq, "ParquetFile", failing)
+        patch.setattr(pa, "OSFile", failing)
         with pytest.warns(GpuflowWarning, match=f"part1.parquet was skipped: {os.strerror(code)}"):
             assert list(statuses(store)) == ["run-0"]
         with pytest.raises(StoreError, match=os.strerror(code)):

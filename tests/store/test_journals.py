@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuflow.errors import GpuflowWarning, StoreError
-from gpuflow.store import StoreWriter, compact, frames, live_runs
+from gpuflow.store import StoreWriter, compact, journal, live_runs
 from gpuflow.store.conversion import to_batch, to_table
-from gpuflow.store.liveness import Owner
+from gpuflow.store.journal import Owner
 from tests.store.writing import attempt, statuses
 
 FUZZ = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)), deadline=None, derandomize=True, database=None)
@@ -20,7 +20,7 @@ DEAD = dataclasses.replace(Owner.this_process(), start_ticks="0")
 ELSEWHERE = dataclasses.replace(DEAD, host="another-node")
 ROWS = [attempt(n, features={"n": n}, usage=[{"t_s": 0.0, "bytes": n}], dependencies=["a"] * n) for n in range(4)]
 BATCHES = [to_batch("attempts", [row], pytest.fail) for row in ROWS]
-FRAMES = [frames.encode_frame(frames.OWNER, DEAD.encode()), *(frames.encode_batch("attempts", b) for b in BATCHES)]
+FRAMES = [journal.encode_frame(journal.OWNER, DEAD.encode()), *(journal.encode_batch("attempts", b) for b in BATCHES)]
 JOURNAL = b"".join(FRAMES)
 
 
@@ -33,7 +33,7 @@ def test_every_cut_leaves_the_frames_before_it():
     ends = [len(b"".join(FRAMES[: count + 2])) for count in range(len(BATCHES))]
     for cut in {*range(0, len(JOURNAL), 37), *(end + off for end in ends for off in range(-2, 14))}:
         for tail in (b"", bytes(4096)):
-            kept = frames.decode(JOURNAL[:cut] + tail).batches["attempts"]
+            kept = journal.decode_segment(JOURNAL[:cut] + tail).batches["attempts"]
             whole = sum((JOURNAL[:cut] + tail).startswith(JOURNAL[:end]) for end in ends)
             assert kept == BATCHES[:whole]
 
@@ -69,7 +69,7 @@ def test_a_writer_on_another_node_is_judged_by_its_silence(store, monkeypatch):
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now)
     leave_journal(
-        store, frames.encode_frame(frames.OWNER, ELSEWHERE.encode()) + frames.encode_batch("begun", BATCHES[0])
+        store, journal.encode_frame(journal.OWNER, ELSEWHERE.encode()) + journal.encode_batch("begun", BATCHES[0])
     )
     assert (statuses(store), live_runs(store)) == ({}, {"run"})
     now += 100
@@ -98,15 +98,15 @@ def edited(data, edits):
 def test_a_damaged_journal_gives_exactly_its_intact_frames(edits):
     data = edited(JOURNAL, edits)
     intact = [batch for batch, frame in zip(BATCHES, FRAMES[1:], strict=True) if frame in data]
-    assert frames.decode(data).batches["attempts"] == intact
+    assert journal.decode_segment(data).batches["attempts"] == intact
 
 
 @FUZZ
-@given(st.sampled_from(["attempts", "events", frames.BEGUN, frames.OWNER, "unknown"]), st.booleans(), st.data())
+@given(st.sampled_from(["attempts", "events", journal.BEGUN, journal.OWNER, "unknown"]), st.booleans(), st.data())
 def test_a_frame_with_a_right_checksum_and_wrong_contents_raises_nothing(topic, is_batch, data):
     payload = bytearray(BATCHES[3].serialize().to_pybytes() if is_batch else DEAD.encode())
     for position, byte in data.draw(st.lists(st.tuples(st.integers(0, len(payload) - 1), st.integers(0, 255)))):
         payload[position] = byte
-    found = frames.decode(frames.encode_frame(topic, bytes(payload)) + FRAMES[1])
+    found = journal.decode_segment(journal.encode_frame(topic, bytes(payload)) + FRAMES[1])
     assert to_table("attempts", found.batches["attempts"])["attempt_id"][-1].as_py() == "run-0"
     assert found.owner is None or found.owner.is_running() in (True, False, None)

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
@@ -160,3 +161,17 @@ def test_the_manual_lists_every_column():
     for table, schema in SCHEMAS.items():
         section = manual.partition(f"### `{table}`")[2].partition("\n#")[0]
         assert [name for name in schema.names if f"`{name}`" not in section and name not in ("run_id", "extra")] == []
+
+
+def test_names_that_are_not_utf8_lose_no_row(tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    store, files = tmp_path / name, [{"path": name, "size": 3, "mtime": None}]
+    for number in (1, 2):
+        writer = StoreWriter(store, pytest.fail)
+        writer.append("attempts", attempt(number, kind=name, key=name, features={name: name}, input_files=files))
+        writer.close()
+    assert compact(store).tables[list(SCHEMAS).index("attempts")].rows == 2
+    assert [(row["key"], row["input_files"][0]["path"]) for row in read(store).to_pylist()] == [("caf\ufffd",) * 2] * 2
+    assert len(read(store, run=name)) == 0
+    rows = recent_attempts(store, ignore_runs=[name]).rows("host", name)
+    assert [row["features"] for row in rows] == [{"caf\ufffd": "caf\ufffd"}] * 2

@@ -10,7 +10,7 @@ from gpuflow.store import read
 
 _PRELUDE = """
 import os, signal, sys, time
-from gpuflow.store import StoreWriter, compact, own_journal, write_sealed, writer as writer_module
+from gpuflow.store import StoreWriter, compact, write_sealed, writer as writer_module
 from tests.store.writing import attempt
 store = sys.argv[1]
 
@@ -63,3 +63,25 @@ def finish(code, store, *arguments):
     with process(code, store, *arguments) as child:
         output, _ = child.communicate(timeout=120)
         return child.returncode, output.splitlines()
+
+
+def killed_at_each_step(code, folder):
+    """The stores that the code leaves if it dies at `step` 1, 2 and so on, up to the first that it does not reach.
+
+    Each run is a fork of one interpreter, as a fresh one spends a second on its imports.
+    """
+    loop = f"""
+import itertools, pandas
+folder = store
+for step in itertools.count(1):
+    store = os.path.join(folder, str(step))
+    if (pid := os.fork()) == 0:
+{textwrap.indent(textwrap.dedent(code), " " * 8)}
+        os._exit(0)
+    say(exit_code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    if exit_code != -signal.SIGKILL:
+        break
+"""
+    _, exit_codes = finish(loop, folder)
+    assert exit_codes[-1] == "0"
+    return [folder / str(step) for step in range(1, len(exit_codes) + 1)]

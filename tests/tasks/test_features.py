@@ -213,14 +213,16 @@ def test_an_iterator_is_not_consumed():
 
 
 def test_what_is_no_task_is_unknown(monkeypatch):
-    monkeypatch.setattr("gpuflow.tasks.describing._warned", set())
+    monkeypatch.setattr("gpuflow.tasks.description._warned", set())
     with pytest.warns(GpuflowWarning, match="could not be described"):
         assert describe(object(), {}).kind.name == "unknown"
 
 
+TEXTS = st.text() | st.sampled_from(["caf\udce9.dat", "\ud800", "https://example.org/\udce9"])
 VALUES = st.recursive(
-    st.none() | st.integers() | st.floats() | st.text() | st.binary() | st.slices(9) | st.complex_numbers(),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    st.none() | st.integers() | st.floats() | TEXTS | st.binary() | st.slices(9) | st.complex_numbers(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(TEXTS, inner),
+    max_leaves=20,
 )
 
 
@@ -230,7 +232,7 @@ VALUES = st.recursive(
 def test_any_plain_value_gives_finite_numbers_and_text(value):
     features = of_call(work, value).features
     assert all(type(feature) in (float, str) for feature in features.values())
-    assert json.loads(json.dumps(features, allow_nan=False)) == features
+    assert json.loads(json.dumps(features, allow_nan=False, ensure_ascii=False).encode()) == features
 
 
 def test_describing_keeps_no_data_alive():

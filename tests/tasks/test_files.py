@@ -65,9 +65,13 @@ def test_what_is_no_file_is_left_out(data):
     assert sizes(["missing.npy", "pipe", "broken", "a\0b", "x" * 5000, "store"]) == {"store": 12}
 
 
-def test_a_name_that_is_not_utf8_can_be_stored(data):
-    Path(os.fsdecode(b"\xff.npy")).write_bytes(b"12")
-    assert sizes(of_call(load, Path(os.fsdecode(b"\xff.npy"))).paths) == {"\ufffd.npy": 2}
+@pytest.mark.parametrize("spell", [str, Path, os.path.abspath, lambda name: f"file://{os.path.abspath(name)}"])
+def test_a_name_that_is_not_utf8_is_found_and_can_be_stored(data, spell):
+    name = os.fsdecode(b"caf\xe9.npy")
+    Path(name).write_bytes(b"12")
+    task = of_call(load, spell(name))
+    assert sizes(task.paths) == {"caf\ufffd.npy": 2}
+    assert task.features["source"].isprintable()
 
 
 def test_a_huge_folder_has_an_unknown_size(data, monkeypatch):

@@ -27,7 +27,7 @@ def assert_has_the_hints(task):
 
 @pytest.fixture(autouse=True)
 def fresh_warnings(monkeypatch):
-    monkeypatch.setattr("gpuflow.tasks.describing._warned", set())
+    monkeypatch.setattr("gpuflow.tasks.description._warned", set())
 
 
 def test_a_hinted_function_is_still_itself():
