@@ -1,7 +1,6 @@
 """The processes of the overhead benchmark. A stand-in worker speaks Dask's protocol, and ends every task at once."""
 
 import asyncio
-import dataclasses
 import gc
 import logging
 import pickle
@@ -10,7 +9,6 @@ import time
 from collections.abc import Hashable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
 
 import dask.config
 from distributed import Scheduler, Worker
@@ -19,7 +17,7 @@ from distributed.comm import Comm, CommClosedError, connect, listen
 from distributed.versions import get_versions
 
 import gpuflow
-from gpuflow.cluster.protocol import OP, Outcome, Sample
+from gpuflow.cluster import protocol
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.devices import DeviceInfo
 
@@ -79,8 +77,8 @@ def _prepare_process() -> None:
 class StandIn:
     def __init__(self) -> None:
         self._stream = BatchedSend(interval="2ms")
-        self._run_id: str | None = None
-        self._lease_ids: dict[Hashable, int] = {}
+        self._run_id = ""
+        self._lease_ids: dict[Hashable, int | None] = {}
         self._address = ""
 
     async def start(self, scheduler_address: str, versions: object) -> "asyncio.Task[None]":
@@ -114,29 +112,39 @@ class StandIn:
     def _join(self, run_id: str) -> None:
         self._run_id = run_id
         info = DeviceInfo(self._address, "host", "stand-in", 10**10, peak_method="numpy_allocator")
-        self._report(("joined", dataclasses.asdict(info), tuple(Sample(time.time(), 0, *[None] * 6, {}))))  # type: ignore[call-arg, arg-type]
+        self._report(protocol.Joined(info, protocol.Sample(time.time(), 0)))
 
     async def _follow(self, comm: Comm) -> None:
         with suppress(CommClosedError):
             while messages := await comm.read():
                 for message in messages:
-                    if message["op"] == OP:
-                        grants = (order for order in message["orders"] if order[0] == "grant")
-                        self._lease_ids.update((order[1], order[2]) for order in grants)
+                    if message["op"] == protocol.OP:
+                        for order in protocol.unpack_orders(message["orders"]):
+                            if isinstance(order, protocol.StartTask):
+                                self._lease_ids[order.key] = order.lease_id
                     elif message["op"] == "compute-task":
                         self._finish(message["key"], message["run_id"])
 
     def _finish(self, key: Hashable, dask_run_id: int) -> None:
         now = time.time()
         if lease_id := self._lease_ids.pop(key, None):
-            measured = (0, "numpy_allocator", False, 0, [(0.0, 0)], False, None)
-            outcome = Outcome("ok", None, now - _TASK_S, now, 0.0, *measured, 16, 0, None, None)
-            self._report(("started", lease_id, lease_id, key, now - _TASK_S), ("ended", lease_id, tuple(outcome)))
+            outcome = protocol.Outcome(
+                lease_id,
+                "ok",
+                now - _TASK_S,
+                now,
+                peak_bytes=0,
+                peak_method="numpy_allocator",
+                usage=[(0.0, 0)],
+                output_bytes=16,
+                result=protocol.ResultSize(0, None, False),
+            )
+            self._report(protocol.Started(lease_id, lease_id, key, now - _TASK_S), outcome)
         self._stream.send(
             {"op": "task-finished", "status": "OK", "key": key, "run_id": dask_run_id, "stimulus_id": "stand-in"}
             | {"nbytes": 16, "type": _NONE_TYPE, "typename": "NoneType", "metadata": {}, "thread": 1}
             | {"startstops": [{"action": "compute", "start": now - _TASK_S, "stop": now}]}
         )
 
-    def _report(self, *events: tuple[Any, ...]) -> None:
-        self._stream.send({"op": OP, "run": self._run_id, "events": events, "sent_at": time.time()})
+    def _report(self, *events: protocol.WorkerEvent) -> None:
+        self._stream.send(protocol.pack_events(self._run_id, events, time.time()))

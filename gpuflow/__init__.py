@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpuflow import models, planning
     from gpuflow.cluster.attach import Run, attach
-    from gpuflow.programs.command import command
     from gpuflow.cluster.attempt import array_module
     from gpuflow.devices.driver import enable_driver_meter
     from gpuflow.errors import DoesNotFit
     from gpuflow.launch.local import local_cluster
+    from gpuflow.programs.command import command
     from gpuflow.store import read
     from gpuflow.tasks import task
     from gpuflow.tuning.distribution import distribute

@@ -7,6 +7,7 @@ seconds since the epoch, and a JSON column is a dict. Columns are frozen for a f
 import json
 import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, TypeAlias
 
@@ -16,6 +17,8 @@ FORMAT_VERSION = 1
 
 Features: TypeAlias = Mapping[str, float | str]
 Row: TypeAlias = dict[str, Any]
+#: Steps of (seconds since the start, bytes from then on).
+Pattern: TypeAlias = tuple[tuple[float, int], ...]
 Status: TypeAlias = Literal["ok", "restarted", "oom", "error", "cancelled", "lost"]
 
 
@@ -27,6 +30,26 @@ class MemoryScope(IntEnum):
     THREAD = 1
     #: It needs a process to itself: a worker's slot, or a program's own.
     PROCESS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """What the predictor expects of a task, and placement sizes its lease by."""
+
+    upper_bytes: int
+    likely_bytes: int
+    duration_s: float | None = None
+    pattern: Pattern | None = None
+    #: Its memory can be told from its co-tenants' only by process.
+    is_per_process: bool = False
+    host_bytes: int = 0
+    basis: str | None = None
+    #: The size of its result, or of the largest of its kind.
+    output_bytes: int | None = None
+    #: What a program holds beside its peak: its CUDA contexts and code.
+    unmetered_bytes: int = 0
+    #: Nothing can tell its size, and sharing has failed it.
+    is_unmeasurable: bool = False
 
 
 #: The outcomes in a `run_ended` event that are no fault of the run's, and did not cut it short.

@@ -11,8 +11,8 @@ import click
 import gpuflow
 from gpuflow.cli.options import json_option, store_option
 from gpuflow.cli.output import print_json, print_table
-from gpuflow.cluster.compat.scheduler import check_classes
 from gpuflow.cluster.capacity import HOST_SHARE
+from gpuflow.cluster.compat.scheduler import check_classes
 from gpuflow.devices.diagnosis import Finding, diagnose
 from gpuflow.errors import GpuflowError
 from gpuflow.settings import Settings

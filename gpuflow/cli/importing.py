@@ -13,12 +13,12 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from gpuflow import __version__
-from gpuflow.programs.kinds import features_from
 from gpuflow.errors import InputError
 from gpuflow.formats import files
 from gpuflow.formats.profiles import is_profile, read_profile
 from gpuflow.formats.traces import Task, Trace, has_trace_header, read_trace, snakemake
 from gpuflow.formats.traces.tasks import fingerprint
+from gpuflow.programs.kinds import features_from
 from gpuflow.records import Row
 from gpuflow.store import read, write_sealed
 from gpuflow.store.layout import Layout, StorePath

@@ -250,11 +250,18 @@ class Dispatcher:
     def _retry_fetch(self, dependency: Any, address: str, why: str | None) -> None:
         for ts in dependency.waiters or ():
             task = self.tasks.get(ts.key)
-            if task is None or task.lease is None or task.lease.worker.id != address or task.lease.started_s is not None:
+            if (
+                task is None
+                or task.lease is None
+                or task.lease.worker.id != address
+                or task.lease.started_s is not None
+            ):
                 continue
             tries = self._failed_fetches[task.key] = self._failed_fetches.get(task.key, 0) + 1
             if tries >= _FETCH_TRIES:
-                message = f"worker {address} failed {tries} times to receive {dependency.key} for task {task.key}: {why}"
+                message = (
+                    f"worker {address} failed {tries} times to receive {dependency.key} for task {task.key}: {why}"
+                )
                 self.fail_when_ready(task.key, ClusterError(message), is_recorded=False)
             self._loop.call_later(_FIRST_FETCH_PAUSE_S * 2**tries, self._fetch_again, task.lease, dependency.key)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from distributed import Scheduler
 
+from gpuflow.cluster.recorder import Recorder
 from gpuflow.cluster.registry import WorkerRegistry
 from gpuflow.cluster.worker_state import WorkerState
-from gpuflow.cluster.recorder import Recorder
 from gpuflow.placement import Placement
 from gpuflow.planning.front import LEAST_TIME_WEIGHT, choose_plan, time_energy_front, time_weight
 from gpuflow.planning.watts import Nameplate
@@ -43,7 +43,12 @@ class Objective:
     """Placement by itself aims at time, so with that objective this does nothing."""
 
     def __init__(
-        self, scheduler: Scheduler, settings: Settings, placement: Placement, registry: WorkerRegistry, recorder: Recorder
+        self,
+        scheduler: Scheduler,
+        settings: Settings,
+        placement: Placement,
+        registry: WorkerRegistry,
+        recorder: Recorder,
     ) -> None:
         self._scheduler, self._placement, self._registry, self._recorder = scheduler, placement, registry, recorder
         self._watts = settings.watts

@@ -95,7 +95,12 @@ class StoredResults:
         if await resident_bytes(Effort.POOLS) <= target_bytes:
             return Spillable.MAYBE
         for key in self._hook.least_recently_used():
-            if key in self._on_device and key in self._hook.resident and key not in keep and not self._hook.is_needed(key):
+            if (
+                key in self._on_device
+                and key in self._hook.resident
+                and key not in keep
+                and not self._hook.is_needed(key)
+            ):
                 try:
                     self._hook.evict(key)
                 except Exception as error:  # an object that cannot be pickled, or a full disk

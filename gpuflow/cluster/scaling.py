@@ -11,11 +11,11 @@ from distributed import Scheduler
 from distributed.core import Status
 
 from gpuflow.cluster.compat.scheduler import retire
+from gpuflow.cluster.protocol import PLUGIN_NAME
 from gpuflow.cluster.registry import WorkerRegistry
 from gpuflow.cluster.worker_state import WorkerState
-from gpuflow.cluster.protocol import PLUGIN_NAME
-from gpuflow.placement import TaskPredictor, Placement
-from gpuflow.placement.scaling import IDLE_S, Add, WorkerGroup, Retire, ScalingPolicy
+from gpuflow.placement import Placement, TaskPredictor
+from gpuflow.placement.scaling import IDLE_S, Add, Retire, ScalingPolicy, WorkerGroup
 from gpuflow.records import Row
 from gpuflow.settings import Settings
 from gpuflow.store import History

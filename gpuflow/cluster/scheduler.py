@@ -23,7 +23,7 @@ from gpuflow.cluster.protocol import FINAL_SNAPSHOT_TOPIC, PLUGIN_NAME, Outcome
 from gpuflow.cluster.recorder import OpenRecord, Recorder
 from gpuflow.cluster.registry import WorkerRegistry, detach_straggler, poll
 from gpuflow.cluster.scaling import Scaler
-from gpuflow.cluster.task import ReadyTask, KnownResult, ready_task
+from gpuflow.cluster.task import KnownResult, ReadyTask, ready_task
 from gpuflow.cluster.worker_state import WorkerState
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.placement import Activity, Lease, Placement, Policy

@@ -225,7 +225,9 @@ class Agent:
     def _outcome(self, attempt: Attempt, event: Any, *, is_cancelled: bool) -> Outcome:
         if not self._hook.succeeded(event):
             error = attempt.restart_reason or attempt.error_text or getattr(event, "exception_text", None)
-            return attempt.outcome("cancelled" if is_cancelled else self._failure(attempt, event), error, has_returned=False)
+            return attempt.outcome(
+                "cancelled" if is_cancelled else self._failure(attempt, event), error, has_returned=False
+            )
         if is_cancelled:
             return attempt.outcome("cancelled", has_returned=True)
         retained_bytes = attempt.live_bytes

@@ -12,9 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.cluster.provenance import run_row
-from gpuflow.cluster.requests import join_run, plugin_of
+from gpuflow.cluster.requests import join_run, plugin_of, with_absolute_store
 from gpuflow.devices.processes import ProcessTree
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster

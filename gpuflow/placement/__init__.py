@@ -5,7 +5,6 @@ from gpuflow.placement.events import Decision, Fail, Grant, Grow, Refuse, Restar
 from gpuflow.placement.state import (
     Activity,
     Device,
-    Estimate,
     Hardware,
     Lease,
     LeaseState,
@@ -15,6 +14,7 @@ from gpuflow.placement.state import (
     TaskPredictor,
     Worker,
 )
+from gpuflow.records import Estimate
 
 __all__ = [
     "Activity",

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator
 from gpuflow.errors import ClusterError, DoesNotFit, GpuflowError
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, Reservation, longest_queueable_s
 from gpuflow.placement.sharing import Sharing, is_sizeable
-from gpuflow.placement.state import START_UP_TIME, Activity, Device, Estimate, Lease, Ledger, Policy, Task, Worker
-from gpuflow.records import MemoryScope
+from gpuflow.placement.state import START_UP_TIME, Activity, Device, Lease, Ledger, Policy, Task, Worker
+from gpuflow.records import Estimate, MemoryScope
 from gpuflow.units import format_size
 
 # Root-task throttling. A read is quick, and its result stays until it is used. Left to run whenever they fit, the tasks

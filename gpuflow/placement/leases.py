@@ -10,7 +10,6 @@ from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries, choose_victi
 from gpuflow.placement.state import (
     Activity,
     Device,
-    Estimate,
     Lease,
     LeaseState,
     Ledger,
@@ -21,7 +20,7 @@ from gpuflow.placement.state import (
     Worker,
     leases_of,
 )
-from gpuflow.records import MemoryScope
+from gpuflow.records import Estimate, MemoryScope
 from gpuflow.units import format_seconds, format_size
 
 #: Covers the small arrays around a task's large ones, each of which would otherwise cost a round trip.

@@ -14,12 +14,10 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Protocol, TypeAlias
 
-from gpuflow.records import MemoryScope
+from gpuflow.records import Estimate, MemoryScope, Pattern
 
 #: A back end and a model. What is measured on one such device is taken to hold for all.
 Hardware: TypeAlias = tuple[str, str | None]
-#: Steps (from t_s, bytes); the last holds to the end.
-Pattern: TypeAlias = tuple[tuple[float, int], ...]
 
 #: What a task of unknown duration counts as in `Worker.active_s`: long enough that nothing queues behind it.
 _UNKNOWN_DURATION_S = 3600.0
@@ -36,24 +34,6 @@ class Policy:
     wait_for_capacity: bool = False
     #: Whether a kind's tasks share a device only while that raises its throughput, or whenever they fit.
     learn_sharing: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    upper_bytes: int
-    likely_bytes: int
-    duration_s: float | None = None
-    pattern: Pattern | None = None
-    #: Its memory can be told from its co-tenants' only by process.
-    is_per_process: bool = False
-    host_bytes: int = 0
-    basis: str | None = None
-    #: The size of its result, or of the largest of its kind.
-    output_bytes: int | None = None
-    #: What a program holds beside its peak: its CUDA contexts and code.
-    unmetered_bytes: int = 0
-    #: Nothing can tell its size, and sharing has failed it.
-    is_unmeasurable: bool = False
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from dask.delayed import Delayed, delayed
 
+from gpuflow.errors import InputError
 from gpuflow.programs.kinds import features_from, read_command_line
 from gpuflow.programs.task import Program
-from gpuflow.errors import InputError
 from gpuflow.tasks import Description
 
 Path: TypeAlias = str | os.PathLike[str]

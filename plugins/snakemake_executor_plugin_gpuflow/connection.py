@@ -13,9 +13,8 @@ from dask.system import CPU_COUNT
 from distributed import Client, Future, LocalCluster
 
 from gpuflow.cluster.attach import Run
-from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.cluster.provenance import run_row
-from gpuflow.cluster.requests import snapshot_of_run
+from gpuflow.cluster.requests import snapshot_of_run, with_absolute_store
 from gpuflow.devices import visible_gpus
 from gpuflow.errors import InputError
 from gpuflow.launch.connecting import connect

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuflow.cluster import running, worker_plugin
+from gpuflow.cluster import attempt, worker
 from gpuflow.cluster.worker_state import WorkerClock
 from tests.cluster.tasks import identity
 from tests.clusters import attached, host_client, results, rows
@@ -31,7 +31,7 @@ def test_a_clock_that_was_set_back_is_followed():
 
 def skew_clock(by_s):
     """For gpuflow alone, since Tornado's timers would not survive it."""
-    running.time = worker_plugin.time = SimpleNamespace(**{**vars(time), "time": lambda: time.time() + by_s})
+    attempt.time = worker.time = SimpleNamespace(**{**vars(time), "time": lambda: time.time() + by_s})
 
 
 def test_no_task_starts_before_its_input_ended_on_a_worker_with_another_time(store):

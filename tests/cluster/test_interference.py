@@ -8,6 +8,7 @@ import pytest
 from distributed import Event, Queue
 
 import gpuflow
+from gpuflow.cluster.fitting import Fitter
 from gpuflow.cluster.interference import Interference, latest_profiles
 from gpuflow.placement import Device, Placement, Worker
 from gpuflow.store import recent_attempts, write_sealed
@@ -78,14 +79,15 @@ class Loop:
     """Stands in for the scheduler's loop."""
 
     def __init__(self, store):
-        self.placement, self.calls, self.warnings = Placement(advisor=None), queue.Queue(), queue.Queue()
+        self.placement, self.calls, self.warnings = Placement(None), queue.Queue(), queue.Queue()
         self.placement.add_worker(Worker("w", Device("0", 200 * MB, "cuda", model="A100"), 8))
+        self.fitter = Fitter(lambda: None, self.warnings.put)
         self.interference = Interference(
             self.placement,
             store,
             recent_attempts(store, per_kind=500),
+            self.fitter,
             on_loop=lambda function, *arguments: self.calls.put((function.__name__, *arguments, threading.get_ident())),
-            on_learned=lambda: None,
             warn=self.warnings.put,
         )
 
@@ -94,7 +96,7 @@ def test_history_is_fitted_off_the_loop_and_counts_only_for_its_own_model_of_dev
     write_history(store, "fft", {1: 1, 2: 3}, "V100", "cuda")
     loop = Loop(store)
     *call, thread = loop.calls.get(timeout=TIMEOUT_S)
-    loop.interference.close()
+    loop.fitter.close()
     assert call == ["set_limit", ("cuda", "V100"), "fft", 1] and thread != threading.get_ident()
 
 
@@ -103,6 +105,7 @@ def test_a_failure_in_learning_warns_and_lifts_all_limits(store):
     loop.interference.observe({"kind": "fft", "device_id": "0", "status": "ok", "duration_s": 1, "concurrency": 2})
     assert "share a device whenever they fit" in loop.warnings.get(timeout=TIMEOUT_S)
     assert loop.calls.get(timeout=TIMEOUT_S)[0] == "forget_advice"
+    loop.fitter.close()
 
 
 def test_profiles_come_from_the_kernels_that_each_kind_launched(store):

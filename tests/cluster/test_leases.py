@@ -8,8 +8,8 @@ from distributed import wait
 
 import gpuflow
 from benchmarks.holding import hold, mixed_sizes, most_held_bytes
-from gpuflow.cluster.learning import Learning
 from gpuflow.cluster.worker import Agent
+from gpuflow.models.predictor import KindModel
 from tests.cluster.tasks import Secret, block, hold_mb, hold_secret, hold_until
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 
@@ -166,12 +166,12 @@ def test_without_a_capacity_nothing_is_refused_to_a_task_alone(store):
 
 def test_tasks_share_a_gpu_only_while_the_hosts_memory_lasts(client, store, monkeypatch):
     """The host stands in for a GPU here: each task is expected to take 60 of the 100 MB of RAM that are free."""
-    forecast = Learning._forecast
+    forecast = KindModel.estimate
 
     def with_host_need(*arguments):
         return (estimate := forecast(*arguments)) and dataclasses.replace(estimate, host_bytes=60 * MB)
 
-    monkeypatch.setattr(Learning, "_forecast", with_host_need)
+    monkeypatch.setattr(KindModel, "estimate", with_host_need)
     sample = Agent._sample
     monkeypatch.setattr(Agent, "_sample", lambda agent: sample(agent)._replace(host_room_bytes=100 * MB))
     with attached(client, store, probe_patience="1h"):

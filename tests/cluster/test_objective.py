@@ -57,16 +57,16 @@ def test_an_energy_objective_without_watts_is_refused_on_attaching(client, tmp_p
 
 
 def test_placement_takes_transfer_times_from_a_calibration(tmp_path):
-    assert Calibrated(str(tmp_path), lambda: 1e6, print).transfer_s(10**6) == pytest.approx(1.002)
+    assert Calibrations(str(tmp_path), lambda: 1e6, print).transfer_s(10**6) == pytest.approx(1.002)
     extra = calibration_extra("host", "CPU", "network", timings=[(1e3, 0.1), (1e6, 7.0)])
     calibration.keep(str(tmp_path), calibration.Calibration([{"extra": extra}], []))
-    assert Calibrated(str(tmp_path), lambda: 1e6, print).transfer_s(10**6) == pytest.approx(7)
+    assert Calibrations(str(tmp_path), lambda: 1e6, print).transfer_s(10**6) == pytest.approx(7)
 
 
 def test_placement_expects_less_time_on_the_quicker_of_two_calibrated_gpus(tmp_path):
     for model, rate in (("slow", 1e9), ("quick", 3e9)):
         calibration.keep(str(tmp_path), calibration.state("cuda", model, {"memory": rate}))
-    calibrated = Calibrated(str(tmp_path), lambda: 1e6, print)
+    calibrated = Calibrations(str(tmp_path), lambda: 1e6, print)
     devices = [Device(model, 10**10, "cuda", model=model) for model in ("slow", "quick", "unknown")]
     for device in devices:
         calibrated.note_device(device)

@@ -6,7 +6,7 @@ import signal
 import pytest
 from distributed import KilledWorker, secede
 
-from gpuflow.cluster.protocol import OP
+from gpuflow.cluster import protocol
 from gpuflow.errors import ClusterError
 from tests.cluster.tasks import block, hold_mb, hold_until, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
@@ -34,8 +34,8 @@ def test_no_task_can_be_stolen_from_its_lease_until_gpuflow_detaches(client, sto
 
 def test_messages_that_arrive_after_their_run_disconnect_nobody(client, store):
     def send_stale_messages(run_id):
-        report = {"op": OP, "run": run_id, "events": [("warned", "late")], "sent_at": 0.0}
-        orders = {"op": OP, "run": run_id, "orders": [("detach",)]}
+        report = protocol.pack_events(run_id, [protocol.Warned("late")], 0.0)
+        orders = protocol.pack_orders(run_id, [protocol.Detach()])
         client.run(lambda dask_worker: dask_worker.batched_send(report))
         client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.worker_send(address, orders))
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 from distributed import Event, wait
 
-from gpuflow.cluster.compat import retiring
+from gpuflow.cluster.compat import scheduler as retiring
 from tests.clusters import TIMEOUT_S, attached, host_client, rows, wait_until
 
 

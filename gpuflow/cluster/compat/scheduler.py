@@ -235,7 +235,9 @@ async def retire(scheduler: Scheduler, address: str, may_abandon_tasks: Callable
     manager: Any
     if manager := scheduler.extensions.get("amm"):
         manager.policies -= {
-            each for each in manager.policies if type(each) is active_memory_manager.RetireWorker and each.address == address
+            each
+            for each in manager.policies
+            if type(each) is active_memory_manager.RetireWorker and each.address == address
         }
     scheduler.worker_send(address, {"op": "worker-status-change", "status": "running", "stimulus_id": stimulus})
     scheduler.handle_worker_status_change(Status.running.name, ws, stimulus)
