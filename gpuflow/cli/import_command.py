@@ -12,6 +12,7 @@ from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.records import Row
 from gpuflow.units import format_size
 
+#: So that the table fits a terminal.
 _KINDS_SHOWN = 20
 _FEATURES_SHOWN = 8
 _FORMATS = {

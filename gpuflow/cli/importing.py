@@ -3,6 +3,8 @@
 Every id follows from the contents, so a repeated, interrupted or simultaneous import writes the same parts again.
 """
 
+import hashlib
+import json
 import os
 import time
 from collections import Counter
@@ -16,20 +18,16 @@ from gpuflow import __version__
 from gpuflow.cluster.program_kinds import features_from
 from gpuflow.errors import InputError
 from gpuflow.formats import files
-from gpuflow.formats.profiles import is_profile, read_profile
-from gpuflow.formats.traces import Task, Trace, has_trace_header, read_trace, snakemake
-from gpuflow.formats.traces.tasks import fingerprint
+from gpuflow.formats.traces import Trace, TracedTask, snakemake
 from gpuflow.records import Row
 from gpuflow.store import read, write_sealed
+from gpuflow.store.conversion import storable_text
 from gpuflow.store.layout import Layout, StorePath
 from gpuflow.tasks import scrub_text, with_file_features
 from gpuflow.tasks.hints import MAX_NAME_LENGTH
 
+#: Of the ids of imported runs and attempts.
 _PREFIX = "import-"
-_UNKNOWN_FORMAT = (
-    "it is not a Nextflow trace, a Snakemake benchmark, WfFormat, a table with the columns kind and peak_bytes, "
-    "or an export of ncu or nvprof"
-)
 
 
 @dataclass
@@ -50,7 +48,7 @@ class Imported:
     @property
     def name(self) -> str:
         others = len(self.paths) - 1
-        return self.paths[0].name + (f" and {others} more" if others else "")
+        return storable_text(self.paths[0].name) + (f" and {others} more" if others else "")
 
 
 def import_files(
@@ -63,7 +61,7 @@ def import_files(
     runs: dict[object, Imported] = {}
     for path in {os.path.realpath(path): path for path in paths}.values():
         try:
-            found = _read(path)
+            found = files.read(files.load(path))
             if isinstance(found, Trace):
                 run = runs.setdefault(found.source, Imported(found.source, "attempts"))
                 _add_trace(run, found, path, stored, backend, kind)
@@ -75,21 +73,6 @@ def import_files(
     for run in runs.values():
         _write(run, store)
     return list(runs.values())
-
-
-def _read(path: Path) -> Trace | list[Row]:
-    data = files.load(path)
-    text = "" if data.startswith(b"PAR1") else files.decode(data)
-    if not is_profile(text):
-        if (trace := read_trace(data)) is None:
-            raise InputError(_UNKNOWN_FORMAT if text.strip() or data.startswith(b"PAR1") else "it is empty")
-        if not trace.tasks:
-            raise InputError("it lists no tasks")
-        return trace
-    kernels = read_profile(text)
-    if has_trace_header(text):
-        raise InputError("it holds both a profile of kernels and a table of tasks; put each in a file of its own")
-    return kernels
 
 
 class _StoredTasks:
@@ -110,9 +93,11 @@ class _StoredTasks:
 
 
 def _add_trace(run: Imported, trace: Trace, path: Path, stored: _StoredTasks, backend: str, kind: str | None) -> None:
+    if not trace.tasks:
+        raise InputError("it lists no tasks")
     is_guessed = kind is None and trace.source == snakemake.SOURCE and not any(t.row["kind"] for t in trace.tasks)
     run.has_guessed_kinds |= is_guessed
-    default_kind = snakemake.guess_rule(path.absolute()) if is_guessed else kind
+    default_kind = storable_text(snakemake.guess_rule(path.absolute())) if is_guessed else kind
     for number, task in enumerate(trace.tasks, 1):
         _complete(task.row, number, backend, default_kind)
     # Each of Snakemake's files is a job of its own, even if its figures equal another's. Other traces may overlap.
@@ -164,17 +149,21 @@ def _is_kind(name: str) -> bool:
     return bool(name.strip()) and name.isprintable() and len(name) <= MAX_NAME_LENGTH
 
 
-def _attempt_ids(tasks: list[Task], seen: Counter[tuple[str, str]]) -> list[str]:
+def _attempt_ids(tasks: list[TracedTask], seen: Counter[tuple[str, str]]) -> list[str]:
     """A task that nothing tells from others is known by the whole file, in whatever order that lists them."""
-    marks = [fingerprint([task.row["backend"], task.identity or _contents(task.row)]) for task in tasks]
-    whole = fingerprint(sorted(marks))
+    marks = [_fingerprint([task.row["backend"], task.identity or _contents(task.row)]) for task in tasks]
+    whole = _fingerprint(sorted(marks))
     ids = []
     for task, mark in zip(tasks, marks, strict=True):
         kind = task.row["kind"]
         seen[mark, kind] += 1
-        own = fingerprint([mark, seen[mark, kind], None if task.identity else whole])
-        ids.append(f"{_PREFIX}{own}-{fingerprint(kind)[:8]}")
+        own = _fingerprint([mark, seen[mark, kind], None if task.identity else whole])
+        ids.append(f"{_PREFIX}{own}-{_fingerprint(kind)[:8]}")
     return ids
+
+
+def _fingerprint(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=10).hexdigest()
 
 
 def _contents(row: Row) -> object:
@@ -186,8 +175,8 @@ def _contents(row: Row) -> object:
 def _write(run: Imported, store: StorePath) -> None:
     if not run.rows:
         return
-    contents = sorted(row.get("attempt_id") or fingerprint(row) for row in run.rows)
-    run.run_id = _PREFIX + fingerprint(contents)[:12]
+    contents = sorted(row.get("attempt_id") or _fingerprint(row) for row in run.rows)
+    run.run_id = _PREFIX + _fingerprint(contents)[:12]
     for row in run.rows:
         row["run_id"] = run.run_id
     description = {

@@ -1,45 +1,56 @@
-"""A user's file as bytes and as text: unpacked, and refused early if it is too large."""
+"""A user's file: unpacked, decoded, and handed to the reader of the format that its contents show."""
 
 import bz2
 import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from gpuflow.errors import InputError
-from gpuflow.units import format_size
+from gpuflow.formats import tables
+from gpuflow.formats.columns import TaskTable, label
+from gpuflow.formats.profiles import is_profile, read_profile
+from gpuflow.formats.traces import Trace, nextflow, plain, snakemake, wfformat
+from gpuflow.records import Row
 
-#: Both as it lies on disk and unpacked.
-MAX_BYTES = 200_000_000
-
+_UNKNOWN_FORMAT = (
+    "it is not a Nextflow trace, a Snakemake benchmark, WfFormat, a table with the columns kind and peak_bytes, "
+    "or an export of ncu or nvprof"
+)
 _SPREADSHEET = "this is a spreadsheet; save it as CSV"
+#: Files that users take for what gpuflow reads, by how they start, and what to do instead.
+_NEEDS_EXPORT = {
+    b"\xd0\xcf\x11\xe0": _SPREADSHEET,
+    b"NVR\0": "this is a binary Nsight Compute report; export it with `ncu --import FILE --page raw --csv`",
+    b"SQLite format 3\0": (
+        "this is a binary SQLite file; if nvprof wrote it, export it with "
+        "`nvprof --import-profile FILE --print-gpu-trace --csv --log-file profile.csv`"
+    ),
+}
 _UNPACKING_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-
-
-def too_large() -> InputError:
-    return InputError(f"it holds more than the limit of {format_size(MAX_BYTES)}; split it, or keep only recent runs")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*["}]')
+#: Programs print anything around a profile, so only these put a table of tasks there beyond doubt.
+_TELLING_HEADING = re.compile(r"[,;\t]\"?(peak_rss|peak_bytes|h:m:s)\"?([,;\t]|$)", re.IGNORECASE)
 
 
 def load(path: Path) -> bytes:
-    """The contents, whatever the name says. A pipe will do."""
+    """The unpacked contents, whatever the name says. A pipe will do."""
     try:
-        if path.is_dir():
-            raise InputError("this is a folder; name the files in it")
-        if path.stat().st_size > MAX_BYTES:
-            raise too_large()
+        tables.check_bytes(path.stat().st_size)
         with path.open("rb") as file:
             data = _read_within_limit(file)
+    except IsADirectoryError:
+        raise InputError("this is a folder; name the files in it") from None
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(_SPREADSHEET)
     for magic, unpack in _UNPACKERS.items():
         if data.startswith(magic):
             try:
@@ -52,19 +63,71 @@ def load(path: Path) -> bytes:
     return data
 
 
-def decode(data: bytes, otherwise: str = "utf-8") -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark. Anything else is read as `otherwise`."""
-    encoding = json.detect_encoding(data)
+def read(data: bytes) -> Trace | list[Row]:
+    """The tasks of a trace, or the rows of `kernels` of a profile."""
+    for start, advice in _NEEDS_EXPORT.items():
+        if data.startswith(start):
+            raise InputError(advice)
+    if data.startswith(b"PAR1"):
+        return _trace_in(tables.from_parquet(data))
+    text = _decode(data)
+    if not text.strip():
+        raise InputError("it is empty")
+    if is_profile(text):
+        kernels = read_profile(text)
+        if any(tables.find_header(line, _is_header) for line in filter(_TELLING_HEADING.search, text.splitlines())):
+            raise InputError("it holds both a profile of kernels and a table of tasks; put each in a file of its own")
+        return kernels
+    if not _JSON_START.match(text):
+        return _trace_in(tables.from_text(text, _is_header))
+    documents = tables.json_documents(text)
+    records = [document for document in documents if isinstance(document, dict)]
+    if len(records) < len(documents):
+        raise InputError(_UNKNOWN_FORMAT)
+    if len(records) == 1 and wfformat.is_instance(records[0]):
+        return Trace(wfformat.SOURCE, wfformat.read(records[0]))
+    return _trace_in(tables.from_records(records))
+
+
+def _decode(data: bytes) -> str:
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
-        return data.decode(otherwise if encoding == "utf-8" else encoding, errors="replace")
+        return data.decode("cp1252", errors="replace")
+
+
+def _is_header(headings: Iterable[str]) -> bool:
+    """A title such as `Peak memory, by task` has the words of a header, but not a unit or a column of kinds."""
+    labels = set(map(label, headings))
+    is_plain = plain.is_explicit(labels) or (plain.is_header(labels) and not labels.isdisjoint(plain.KINDS))
+    return is_plain or nextflow.is_header(labels) or snakemake.is_header(labels)
+
+
+def _trace_in(table: TaskTable | None) -> Trace:
+    if table is None:
+        raise InputError(_UNKNOWN_FORMAT)
+    labels = table.labels
+    matches = {
+        "a Nextflow trace": nextflow.is_header(labels) and ("peakrss" in labels or not plain.is_header(labels)),
+        "a Snakemake benchmark": snakemake.is_header(labels),
+        "a plain table with a peak of its own": plain.is_explicit(labels),
+    }
+    if sum(matches.values()) > 1:
+        both = " and of ".join(name for name, is_match in matches.items() if is_match)
+        raise InputError(f"it has the columns of {both}; remove those that do not count")
+    is_nextflow, is_snakemake, _ = matches.values()
+    if is_nextflow:
+        return Trace(nextflow.SOURCE, nextflow.read(table))
+    if is_snakemake:
+        return Trace(snakemake.SOURCE, snakemake.read(table))
+    if plain.is_header(labels):
+        return Trace(plain.SOURCE, plain.read(table))
+    raise InputError(_UNKNOWN_FORMAT)
 
 
 def _read_within_limit(file: Any) -> bytes:
-    data: bytes = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise too_large()
+    data: bytes = file.read(tables.MAX_BYTES + 1)
+    tables.check_bytes(len(data))
     return data
 
 

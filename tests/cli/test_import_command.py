@@ -22,8 +22,7 @@ from hypothesis import strategies as st
 
 from gpuflow.cli import importing, main
 from gpuflow.errors import InputError
-from gpuflow.formats import files
-from gpuflow.formats.traces import tables
+from gpuflow.formats import tables
 from gpuflow.store import compact, read, recent_attempts
 from gpuflow.store.conversion import to_batch, to_table
 from gpuflow.tasks import task
@@ -86,7 +85,7 @@ def ways_to_save(text):
         "title and empty rows": "Peak memory, by run\n\n" + "\n\t\t\n".join([header, *lines, ""]),
         "repeated header": "".join(header + line for line in lines),
         "old Mac": text.replace("\n", "\r"),
-        **{name: text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+        **{name: text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le", "cp1252")},
         **{module.__name__: module.compress(text.encode()) for module in (gzip, bz2, lzma)},
         "zstd": pa.compress(text.encode(), "zstd", asbytes=True),
         "zip": zipped(trace=text),
@@ -112,15 +111,18 @@ def test_each_task_becomes_a_sealed_row_of_host_history():
 
 
 @pytest.mark.parametrize("trace", TABLES)
-def test_a_file_saved_another_way_gives_the_same_rows_and_adds_nothing(trace):
-    def rows_in(store):
-        return read(store).sort_by("attempt_id").to_pylist()
+def test_a_file_saved_another_way_gives_the_same_rows_and_adds_nothing(trace, monkeypatch):
+    def rows_of(data):
+        with monkeypatch.context() as patch:
+            patch.setattr(importing, "write_sealed", lambda *_: True)
+            (run,) = importing.import_files([Path(save(data))], "no store")
+        return sorted(run.rows, key=lambda row: row["attempt_id"])
 
-    imported(save(TABLES[trace]))
+    expected = rows_of(TABLES[trace])
+    imported("trace.txt")
     for way, data in ways_to_save(TABLES[trace]).items():
+        assert rows_of(data) == expected, way
         assert "Added nothing" in imported(save(data, "copy.dat")), way
-        imported(save(data), "--store", way)
-        assert rows_in(way) == rows_in(STORE), way
     assert len(read(STORE, "runs")) == 1
 
 
@@ -175,6 +177,13 @@ def test_the_first_live_task_of_the_same_kind_is_predicted_from_an_import():
     predicted = {row["kind"]: row["predicted_bytes"] for row in clusters.rows(STORE, run_id=run.id)}
     assert 40e6 <= predicted["blur"] < 70e6
     assert 30 * 2**20 <= predicted["ALIGN"] < 70e6
+
+
+def test_a_file_whose_name_is_not_utf8():
+    name = save(SNAKEMAKE, os.fsdecode(b"caf\xe9.tsv"))
+    assert "Added 2 tasks from caf\ufffd.tsv" in imported(name)
+    assert set(sealed()["kind"]) == {"caf\ufffd"}
+    assert json.loads(imported(name, "--json"))[0]["already_stored"] == 2
 
 
 def test_secrets_stay_out():
@@ -232,11 +241,12 @@ def test_a_profile_s_kernels_are_shown(text):
         (NCU["raw.csv"] + NEXTFLOW_RAW, "both a profile of kernels and a table of tasks"),
         (PLAIN + NVPROF["summary.txt"], "both a profile of kernels and a table of tasks"),
         (b"NVR\0\2\0\0\0", "ncu --import FILE"),
+        (b"SQLite format 3\0\x10", "nvprof --import-profile FILE"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-12], "cannot unpack it"),
         (zipped(a="", b=""), "holds 2 files"),
         (zipped(**{"xl/workbook.xml": ""}), "save it as CSV"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_file_is_refused_in_one_line_and_nothing_is_written(data, message):
     result = gpuflow("import", save(PLAIN, "good"), save(data, "bad"))
@@ -260,7 +270,7 @@ def test_the_limits(monkeypatch):
         file.truncate(10**11)
     assert "limit of 200 MB" in gpuflow("import", "huge").output
     parquet = pd.DataFrame({"kind": ["a" * 100] * 3000, "peak_bytes": 1}).to_parquet()
-    monkeypatch.setattr(files, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(tables, "MAX_BYTES", 100_000)
     for data in (gzip.compress(bytes(10**6)), parquet):
         assert "limit of 100 kB" in gpuflow("import", save(data)).output
     monkeypatch.setattr(tables, "MAX_TASKS", 1)

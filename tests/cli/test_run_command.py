@@ -122,7 +122,7 @@ def test_an_interrupted_compute_prints_no_traceback_for_each_task(script, store)
         import time, dask
         dask.compute([dask.delayed(time.sleep)(0.5) for _ in range(500)])
     """)
-    command = [sys.executable, "-m", "gpuflow", *OPTIONS, "--store", store, path]
+    command = [sys.executable, "-m", "gpuflow", *OPTIONS, "--workers-per-device", "1", "--store", store, path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_until(lambda: (store / "v1").exists() and rows(store))

@@ -5,20 +5,12 @@ import unicodedata
 from collections.abc import Iterator
 
 from gpuflow.errors import InputError
-from gpuflow.formats.profiles import ncu_csv, ncu_text, nvprof
-from gpuflow.formats.profiles.merging import kernel_rows
-from gpuflow.formats.profiles.readings import Line, Reading
+from gpuflow.formats.profiles import ncu, nvprof
+from gpuflow.formats.profiles.kernels import Line, kernel_rows
 from gpuflow.records import Row
 
 __all__ = ["is_profile", "read_profile"]
 
-_BINARY_REPORTS = {
-    "NVR\0": "this is a binary Nsight Compute report; export it with `ncu --import FILE --page raw --csv`",
-    "SQLite format 3\0": (
-        "this is a binary SQLite file; if nvprof wrote it, export it with "
-        "`nvprof --import-profile FILE --print-gpu-trace --csv --log-file profile.csv`"
-    ),
-}
 _BANNER = re.compile(r"==(PROF==|ERROR== ERR_NVGPU|WARNING== No kernels|\d*== (NVPROF is profiling|Profiling result))")
 #: Every banner, header and heading has one of these. Most other files have none, and are not read line by line.
 _TELLING_WORDS = ("==", "kernel", "stream", "invocation", "time(%)", "grid")
@@ -28,26 +20,16 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 def is_profile(text: str) -> bool:
     """Whether either profiler wrote this, even if `read_profile` can only say why it is of no use."""
-    if text.startswith(tuple(_BINARY_REPORTS)):
-        return True
     lower = text.lower()
     return any(word in lower for word in _TELLING_WORDS) and any(
-        _BANNER.match(line) or ncu_csv.is_header(line) or ncu_text.is_heading(line) or nvprof.is_header(line)
-        for _, line in _lines(text)
+        _BANNER.match(line) or ncu.is_header(line) or nvprof.is_header(line) for _, line in _lines(text)
     )
 
 
 def read_profile(text: str) -> list[Row]:
     """One row for each kernel name and launch shape, without `run_id`. Counters are means over the launches."""
-    for magic, advice in _BINARY_REPORTS.items():
-        if text.startswith(magic):
-            raise InputError(advice)
     lines = list(_lines(text))
-    by_tool: dict[str, list[Reading]] = {
-        "ncu": ncu_csv.read(lines) + ncu_text.read(lines),
-        "nvprof": nvprof.read(lines),
-    }
-    if rows := [row for tool, readings in by_tool.items() for row in kernel_rows(tool, readings)]:
+    if rows := kernel_rows("ncu", ncu.read(lines)) + kernel_rows("nvprof", nvprof.read(lines)):
         return rows
     for number, line in lines:
         if _COMPLAINT.match(line):

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Mapping
 
-from gpuflow.formats.profiles.readings import label
-
 _ELAPSED = ".avg.pct_of_peak_sustained_elapsed"
 _ACTIVE = ".avg.pct_of_peak_sustained_active"
 _SECTOR_BYTES = 32
 _WARP_THREADS = 32
+
+
+def metric_label(text: str) -> str:
+    """A column's or metric's name, whatever its case and spacing. Its punctuation tells metrics apart."""
+    return " ".join(text.lower().split())
 
 
 def _thread_instructions(operation: str) -> str:
@@ -153,7 +156,7 @@ for _bits, _letter, _precision in ((16, "h", "hp"), (32, "f", "sp"), (64, "d", "
             f"flop_count_{_precision}_{_operation}",
         ]
 
-_OURS = {label(source): name for name, sources in _SOURCES.items() for source in sources}
+_OURS = {metric_label(source): name for name, sources in _SOURCES.items() for source in sources}
 
 #: A counter that the profile lacks is the weighted sum of these, if it has them all. Earlier entries feed later ones.
 _SUMS: list[tuple[str, dict[str, float]]] = [
@@ -184,7 +187,7 @@ def our_name(metric: str, unit: str = "") -> str | None:
     """gpuflow's name for a metric, or None if it has no use for it."""
     if both := _LABEL_AND_NAME.search(metric):
         metric = both[1]
-    metric = label(metric)
+    metric = metric_label(metric)
     if metric == "memory throughput" and unit == "%":  # one label for two metrics
         return "memory_utilisation"
     if metric not in _OURS and ".avg.per_cycle" not in metric:

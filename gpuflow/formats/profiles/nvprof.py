@@ -4,17 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpuflow.formats.profiles.metrics import our_name
-from gpuflow.formats.profiles.readings import Cell, Line, Reading, Scope, csv_cells, csv_header, cut_short, label
+from gpuflow.formats.profiles.kernels import KernelReading, Line, PrintedValue, TableScope, cut_short
+from gpuflow.formats.profiles.metrics import metric_label, our_name
+from gpuflow.formats.tables import Header, find_header
 
 #: Each kind of table, by the columns that mark it.
 _LAYOUTS = [
-    (Scope.LAUNCHES, {"duration", "grid size", "block size", "name"}),
-    (Scope.LAUNCHES, {"duration", "grid x", "block x", "name"}),
-    (Scope.TOTALS, {"time(%)", "time", "avg", "min", "max", "name"}),
-    (Scope.COUNTERS, {"invocations", "metric name", "avg"}),
-    (Scope.COUNTERS, {"invocations", "event name", "avg"}),
-    (Scope.COUNTERS, {"device", "context", "stream", "kernel"}),
+    (TableScope.LAUNCHES, {"duration", "grid size", "block size", "name"}),
+    (TableScope.LAUNCHES, {"duration", "grid x", "block x", "name"}),
+    (TableScope.TOTALS, {"time(%)", "time", "avg", "min", "max", "name"}),
+    (TableScope.COUNTERS, {"invocations", "metric name", "avg"}),
+    (TableScope.COUNTERS, {"invocations", "event name", "avg"}),
+    (TableScope.COUNTERS, {"device", "context", "stream", "kernel"}),
 ]
 _COLUMNS = {
     "duration": "duration_s",
@@ -30,6 +31,7 @@ _COLUMNS = {
     "dynamic smem": "dynamic_shared_bytes",
     **{f"{shape} {axis}": f"{shape}_{axis}" for shape in ("grid", "block") for axis in "xyz"},
 }
+#: Every header has one. Most lines have none, and are not split.
 _HEADER_WORD = re.compile("duration|time|invocations|context")
 _COLUMN_GAP = re.compile(r"\s{2,}|\t")
 _SECTION = re.compile(r'"?=+\d*=+ +(?P<title>[\w ]+ (?:result|calls)):')
@@ -43,46 +45,50 @@ _DEVICE_INDEX = re.compile(r" \(\d+\)$")
 
 
 def is_header(line: str) -> bool:
-    return _Table.from_header(line, 0) is not None
+    return _NvprofTable.from_header(line, 0) is not None
 
 
-def read(lines: Sequence[Line]) -> list[Reading]:
-    tables: list[_Table] = []
+def read(lines: Sequence[Line]) -> list[KernelReading]:
+    tables: list[_NvprofTable] = []
     table, wanted = None, True
     for number, line in lines:
         if section := _SECTION.match(line):
             table, wanted = None, section["title"] in _KERNEL_SECTIONS
-        elif wanted and (new_table := _Table.from_header(line, number)):
+        elif wanted and (new_table := _NvprofTable.from_header(line, number)):
             tables.append(table := new_table)
         elif table:
             table.add_line(line, number)
     return [reading for table in tables for reading in table.readings.values()]
 
 
+def _scope_of(headings: list[str]) -> TableScope | None:
+    columns = set(map(metric_label, headings))
+    return next((scope for scope, marks in _LAYOUTS if marks <= columns), None)
+
+
 @dataclass
-class _Table:
-    scope: Scope
+class _NvprofTable:
+    scope: TableScope
     columns: list[str]
     #: None for text.
-    delimiter: str | None
+    csv_header: Header | None
     header_line: int
-    readings: dict[object, Reading] = field(default_factory=dict)
+    readings: dict[object, KernelReading] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)
     #: Text gives the device, the kernel and the type of activity once for the rows that follow.
     context: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def from_header(cls, line: str, number: int) -> "_Table | None":
+    def from_header(cls, line: str, number: int) -> "_NvprofTable | None":
         if not _HEADER_WORD.search(line.lower()):
             return None
-        for delimiter, columns in (csv_header(line), (None, [label(name) for name in _COLUMN_GAP.split(line)])):
-            for scope, marks in _LAYOUTS:
-                if marks.issubset(columns):
-                    return cls(scope, columns, delimiter, number)
-        return None
+        csv_header = find_header(line, lambda headings: _scope_of(headings) is not None)
+        headings = csv_header.headings if csv_header else _COLUMN_GAP.split(line)
+        scope = _scope_of(headings)
+        return None if scope is None else cls(scope, [*map(metric_label, headings)], csv_header, number)
 
     def add_line(self, line: str, number: int) -> None:
-        row = self._csv_row(line, self.delimiter, number) if self.delimiter else self._text_row(line, number)
+        row = self._csv_row(line, self.csv_header, number) if self.csv_header else self._text_row(line, number)
         name = _LAUNCH_ID.sub("", row.get("kernel") or row.get("name", ""))
         # Copies, page faults and markers are listed with the kernels, in square brackets.
         if not name or name.startswith("[") or row.get("type", "GPU activities") != "GPU activities":
@@ -91,10 +97,10 @@ class _Table:
         metric = row.get("metric name") or row.get("event name")
         reading = self.readings.setdefault(
             (device, name) if metric else number,
-            Reading(name, self.scope, device=_DEVICE_INDEX.sub("", device), table=self.header_line),
+            KernelReading(name, self.scope, device=_DEVICE_INDEX.sub("", device), table=self.header_line),
         )
         for column, text in row.items():
-            cell = Cell(text, self.units.get(column, ""), number)
+            cell = PrintedValue(text, self.units.get(column, ""), number)
             if column in ("grid size", "block size"):
                 reading.add_shape(column.removesuffix(" size"), text, number)
             elif metric and column == "avg":
@@ -102,12 +108,12 @@ class _Table:
             else:
                 reading.add(_COLUMNS.get(column) or our_name(column), cell)
 
-    def _csv_row(self, line: str, delimiter: str, number: int) -> dict[str, str]:
-        cells = csv_cells(line, delimiter, number)
+    def _csv_row(self, line: str, header: Header, number: int) -> dict[str, str]:
+        cells = header.cells_of(line, number)
         row = dict(zip(self.columns, cells, strict=False))
         if not any(cell[:1].isdigit() for cell in cells):
             if not self.units and not self.readings and not (row.get("kernel") or row.get("name")):
-                self.units = {column: unit for column, unit in row.items() if unit and line.count(delimiter) > 3}
+                self.units = {column: unit for column, unit in row.items() if unit and line.count(header.delimiter) > 3}
             return {}
         # Rows of markers and page faults may stop at their name; a row of metrics needs every column.
         if "name" in row or len(cells) >= len(self.columns):

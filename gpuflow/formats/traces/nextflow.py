@@ -3,10 +3,9 @@
 import re
 from collections.abc import Collection
 
-from gpuflow.formats.traces.quantities import BINARY_SIZES, Numbers
-from gpuflow.formats.traces.tables import Table
-from gpuflow.formats.traces.tasks import Task, known, rows_from
-from gpuflow.formats.traces.times import moments
+from gpuflow.formats.columns import TaskTable
+from gpuflow.formats.quantities import BINARY_SIZES
+from gpuflow.formats.traces import TracedTask, rows_from
 
 SOURCE = "nextflow"
 
@@ -21,6 +20,7 @@ _STATUSES = {
 _TAG = re.compile(r" +\(.*", re.DOTALL)
 #: What Nextflow writes when a task left no exit code.
 _NO_EXIT_CODE = 2**31 - 1
+_EXTRA = ("hash", "read_bytes", "requested_bytes")
 
 
 def is_header(labels: Collection[str]) -> bool:
@@ -29,20 +29,19 @@ def is_header(labels: Collection[str]) -> bool:
     return is_measured and bool(names & {"process", "name"})
 
 
-def read(table: Table) -> list[Task]:
-    numbers = Numbers(table)
+def read(table: TaskTable) -> list[TracedTask]:
     records = rows_from(
         **{name: table.texts(name) for name in ("process", "name", "hash", "status", "hostname")},
-        exit=numbers.where_possible("exit"),
-        attempt=numbers.counts("attempt"),
+        exit=table.values("exit"),
+        attempt=table.counts("attempt"),
         # Nextflow's MB is 2**20 bytes, and a bare duration is in milliseconds.
-        peak=numbers.sizes("peakrss", BINARY_SIZES),
-        read=numbers.sizes("rchar", BINARY_SIZES),
-        requested=numbers.sizes("memory", BINARY_SIZES),
-        input=numbers.sizes("inputsize", BINARY_SIZES),
-        realtime=numbers.seconds("realtime", bare=1e-3),
-        since_submit=numbers.seconds("duration", bare=1e-3),
-        **{name: moments(table, name) for name in ("submit", "start", "complete")},
+        peak=table.sizes("peakrss", BINARY_SIZES),
+        read_bytes=table.sizes("rchar", BINARY_SIZES),
+        requested_bytes=table.sizes("memory", BINARY_SIZES),
+        input=table.sizes("inputsize", BINARY_SIZES),
+        realtime=table.seconds("realtime", bare=1e-3),
+        since_submit=table.seconds("duration", bare=1e-3),
+        **{name: table.moments(name) for name in ("submit", "start", "complete")},
     )
     tasks = []
     for index, record in enumerate(records):
@@ -72,9 +71,9 @@ def read(table: Table) -> list[Task]:
             "peak_bytes": record["peak"] or None,
             "input_bytes": record["input"],
             # What a task read is not known before it runs, and may be many times its input, so it is no feature.
-            "extra": known(hash=record["hash"], read_bytes=record["read"], requested_bytes=record["requested"]),
+            "extra": {name: record[name] for name in _EXTRA if record[name] is not None},
         }
         # The trace of a resumed run lists the cached tasks again, with the same hash and figures.
         identity = record["hash"] and (record["hash"].lower(), row["key"], row["peak_bytes"], row["duration_s"])
-        tasks.append(Task(row, identity))
+        tasks.append(TracedTask(row, identity))
     return tasks

@@ -8,10 +8,9 @@ from itertools import pairwise
 from typing import Any, get_args
 
 from gpuflow.errors import InputError
-from gpuflow.formats.traces.quantities import DECIMAL_SIZES, SECONDS, Numbers
-from gpuflow.formats.traces.tables import Table, label
-from gpuflow.formats.traces.tasks import Task, rows_from
-from gpuflow.formats.traces.times import moments
+from gpuflow.formats.columns import TaskTable, label
+from gpuflow.formats.quantities import DECIMAL_SIZES, LARGEST, SECONDS
+from gpuflow.formats.traces import TracedTask, rows_from
 from gpuflow.records import ATTEMPTS, MAX_USAGE_POINTS, Row, Status
 
 SOURCE = "table"
@@ -46,8 +45,7 @@ def is_explicit(labels: Collection[str]) -> bool:
     return any((peak := _PEAK.fullmatch(name)) and peak["unit"] for name in labels)
 
 
-def read(table: Table) -> list[Task]:
-    numbers = Numbers(table)
+def read(table: TaskTable) -> list[TracedTask]:
     kind = table.first_of(*KINDS)
     peak, peak_unit = _measured(table, _PEAK, DECIMAL_SIZES, "peakbytes")
     size, size_unit = _measured(table, _INPUT, DECIMAL_SIZES, "inputbytes")
@@ -55,28 +53,28 @@ def read(table: Table) -> list[Task]:
     rows = rows_from(
         kind=table.texts(kind),
         **{name: table.texts(label(name)) for name in ("key", "error", "worker", "kind_version", "backend")},
-        **{name: moments(table, column) for name, column in _TIMES.items()},
-        attempt=numbers.counts("attempt"),
+        **{name: table.moments(column) for name, column in _TIMES.items()},
+        attempt=table.counts("attempt"),
         status=_statuses(table),
-        peak_bytes=numbers.sizes(peak, DECIMAL_SIZES, peak_unit),
-        peak_is_lower_bound=(cell in (True, 1) or None for cell in numbers.where_possible("peakislowerbound")),
-        input_bytes=numbers.sizes(size, DECIMAL_SIZES, size_unit),
-        duration_s=numbers.seconds(duration, duration_unit),
-        energy_j=numbers.reals("energyj"),
-        features=_features(table, numbers, {kind, peak, size, duration}, peak),
+        peak_bytes=table.sizes(peak, DECIMAL_SIZES, peak_unit),
+        peak_is_lower_bound=(cell in (True, 1) or None for cell in table.values("peakislowerbound")),
+        input_bytes=table.sizes(size, DECIMAL_SIZES, size_unit),
+        duration_s=table.seconds(duration, duration_unit),
+        energy_j=table.reals("energyj"),
+        features=_features(table, {kind, peak, size, duration}, peak),
         usage=_usages(table),
     )
     # Two tasks can agree in all their figures, but hardly in when they ran as well.
     return [
-        Task(row, (row["key"], row["started_at"], row["ended_at"], row["peak_bytes"], row["duration_s"]))
+        TracedTask(row, (row["key"], row["started_at"], row["ended_at"], row["peak_bytes"], row["duration_s"]))
         if row["started_at"] or row["ended_at"]
-        else Task(row)
+        else TracedTask(row)
         for row in rows
     ]
 
 
 def _measured(
-    table: Table, form: re.Pattern[str], units: Mapping[str, float], usual: str
+    table: TaskTable, form: re.Pattern[str], units: Mapping[str, float], usual: str
 ) -> tuple[str | None, float | None]:
     """The column of a quantity, and the unit that its heading gives."""
     found = {name: match["unit"] for name in table.labels if (match := form.fullmatch(name))}
@@ -87,7 +85,7 @@ def _measured(
     return name, units.get(found[name]) if name else None
 
 
-def _statuses(table: Table) -> list[str]:
+def _statuses(table: TaskTable) -> list[str]:
     statuses = []
     for row, text in enumerate(table.texts("status")):
         if (status := _STATUSES.get(label(text or "ok"))) is None:
@@ -96,7 +94,7 @@ def _statuses(table: Table) -> list[str]:
     return statuses
 
 
-def _features(table: Table, numbers: Numbers, taken: set[str | None], peak: str | None) -> list[Row]:
+def _features(table: TaskTable, taken: set[str | None], peak: str | None) -> list[Row]:
     # A parameter's name keeps its capitals, unless they are only the style of the whole header.
     keeps_case = table.heading(peak)[0].islower()
     features = [dict(given or {}) for given in _nested(table, "features", dict)]
@@ -105,13 +103,13 @@ def _features(table: Table, numbers: Numbers, taken: set[str | None], peak: str 
         is_other = column in taken or column in _OWN_COLUMNS or _NO_FEATURES.fullmatch(column)
         if is_marked or not (is_other or _PEAK.fullmatch(column) or _DURATION.fullmatch(column)):
             name = re.sub(r"[\s-]+", "_", heading[2:] if is_marked else heading)
-            for of_task, value in zip(features, numbers.where_possible(column), strict=True):
+            for of_task, value in zip(features, table.values(column), strict=True):
                 if value is not None:
                     of_task[name if keeps_case else name.lower()] = value
     return [dict(sorted(of_task.items())) for of_task in features]
 
 
-def _nested(table: Table, name: str, shape: type) -> list[Any]:
+def _nested(table: TaskTable, name: str, shape: type) -> list[Any]:
     """A column of lists or of dicts, which a text file holds as JSON."""
     cells = table.cells(name)
     for row, cell in enumerate(cells):
@@ -124,7 +122,7 @@ def _nested(table: Table, name: str, shape: type) -> list[Any]:
     return cells
 
 
-def _usages(table: Table) -> list[list[Row] | None]:
+def _usages(table: TaskTable) -> list[list[Row] | None]:
     has_series = {"ts", "usedbytes"} <= set(table.labels)
     columns = [_nested(table, name, list) for name in (("ts", "usedbytes") if has_series else ("usage",))]
     usages = []
@@ -143,7 +141,7 @@ def _usages(table: Table) -> list[list[Row] | None]:
 
 def _bounded(points: list[tuple[float, int]]) -> list[Row] | None:
     """Neighbouring points are merged into their maximum."""
-    if not all(0 <= t_s < math.inf and 0 <= size < 2**62 for t_s, size in points):
+    if not all(0 <= t_s < math.inf and 0 <= size < LARGEST for t_s, size in points):
         raise ValueError
     count = min(len(points), MAX_USAGE_POINTS)
     edges = [len(points) * step // count for step in range(count + 1)] if count else []

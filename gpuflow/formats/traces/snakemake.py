@@ -9,9 +9,9 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
-from gpuflow.formats.traces.quantities import BINARY_SIZES, Numbers
-from gpuflow.formats.traces.tables import Table
-from gpuflow.formats.traces.tasks import Task, rows_from
+from gpuflow.formats.columns import TaskTable
+from gpuflow.formats.quantities import BINARY_SIZES, LARGEST
+from gpuflow.formats.traces import TracedTask, rows_from
 
 SOURCE = "snakemake"
 
@@ -35,13 +35,12 @@ def guess_rule(path: PurePath) -> str:
     return _BENCHMARK_WORD.sub("", _SUFFIXES.sub("", path.name)).strip("._-") or path.parent.name or path.name
 
 
-def read(table: Table) -> list[Task]:
-    numbers = Numbers(table)
+def read(table: TaskTable) -> list[TracedTask]:
     records = rows_from(
         rule=table.texts(table.first_of("rulename", "rule")),
-        seconds=numbers.seconds("s"),
-        cpu=numbers.seconds("cputime"),
-        **{name: numbers.sizes(name, BINARY_SIZES, bare=_MIB) for name in ("maxrss", "maxvms", "maxuss", "maxpss")},
+        seconds=table.seconds("s"),
+        cpu=table.seconds("cputime"),
+        **{name: table.sizes(name, BINARY_SIZES, bare=_MIB) for name in ("maxrss", "maxvms", "maxuss", "maxpss")},
         **{name: map(_mapping, table.cells(name)) for name in ("wildcards", "params", "inputsizemb")},
     )
     tasks = []
@@ -52,7 +51,7 @@ def read(table: Table) -> list[Task]:
         files = [
             {"path": file, "size": round(size * _MIB), "mtime": None}
             for file, size in record["inputsizemb"].items()
-            if isinstance(size, int | float) and 0 <= size < 2**32
+            if isinstance(size, int | float) and 0 <= size * _MIB < LARGEST
         ]
         row = {
             "kind": record["rule"],
@@ -64,7 +63,7 @@ def read(table: Table) -> list[Task]:
             "input_files": files or None,
         }
         figures = [record[name] for name in ("seconds", "cpu", "maxrss", "maxvms", "maxuss", "maxpss")]
-        tasks.append(Task(row, (figures, wildcards)))
+        tasks.append(TracedTask(row, (figures, wildcards)))
     return tasks
 
 

@@ -1,13 +1,12 @@
 """WfCommons' WfFormat. From 1.5 on, a task's specification and its execution are apart; before, they are one object."""
 
-import math
 import re
 from typing import Any
 
 from gpuflow.errors import InputError
-from gpuflow.formats.traces.tables import check_size
-from gpuflow.formats.traces.tasks import Task
-from gpuflow.formats.traces.times import moment
+from gpuflow.formats.quantities import BadQuantity, measure, moment
+from gpuflow.formats.tables import check_size
+from gpuflow.formats.traces import TracedTask
 from gpuflow.records import Row
 
 SOURCE = "wfformat"
@@ -23,7 +22,7 @@ def is_instance(document: object) -> bool:
     return isinstance(document, dict) and isinstance(document.get("workflow"), dict)
 
 
-def read(document: Row) -> list[Task]:
+def read(document: Row) -> list[TracedTask]:
     workflow = document["workflow"]
     specification, execution = (_get(workflow, part, dict) for part in ("specification", "execution"))
     if specification and not execution:
@@ -41,7 +40,7 @@ def read(document: Row) -> list[Task]:
     for index, entry in enumerate(entries):
         try:
             parents = [positions[name] for name in map(str, _get(entry, "parents", list)) if name in positions]
-            tasks.append(Task(_row(entry, sizes), parents=sorted(set(parents) - {index})))
+            tasks.append(TracedTask(_row(entry, sizes), parents=sorted(set(parents) - {index})))
         except InputError as error:
             raise InputError(f"in task {str(entry.get('id', entry.get('name', index + 1)))[:60]!r}, {error}") from None
     return tasks
@@ -50,8 +49,8 @@ def read(document: Row) -> list[Task]:
 def _row(entry: Row, sizes: dict[str, float | None]) -> Row:
     # Before 1.4, the names gave no units, and memory was in kB.
     duration_s = _number(entry, "runtimeInSeconds" if "runtimeInSeconds" in entry else "runtime")
-    peak_bytes = _number(entry, "memoryInBytes") or 1000 * (_number(entry, "memory") or 0)
-    energy_kwh = _number(entry, "energyInKWh") or _number(entry, "energy")
+    peak_bytes = _number(entry, "memoryInBytes") or _number(entry, "memory", 1000) or 0
+    energy_j = _number(entry, "energyInKWh", _JOULES_PER_KWH) or _number(entry, "energy", _JOULES_PER_KWH)
     started_at = moment(_get(entry, "executedAt", str))
     files = {way: _files(entry, way, sizes) for way in ("input", "output")}
     return {
@@ -63,7 +62,7 @@ def _row(entry: Row, sizes: dict[str, float | None]) -> Row:
         "ended_at": None if started_at is None or duration_s is None else started_at + duration_s,
         "duration_s": duration_s,
         "peak_bytes": round(peak_bytes) or None,
-        "energy_j": energy_kwh and energy_kwh * _JOULES_PER_KWH,
+        "energy_j": energy_j,
         "input_files": files["input"] or None,
         "output_files": files["output"] or None,
     }
@@ -115,13 +114,10 @@ def _objects(parent: Row, name: str) -> list[Row]:
     return [_get({name: item}, name, dict) for item in _get(parent, name, list)]
 
 
-def _number(parent: Row, name: str) -> float | None:
+def _number(parent: Row, name: str, scale: float = 1.0) -> float | None:
     if (value := parent.get(name)) in (None, ""):
         return None
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number < 2**52:
-        raise InputError(f"{name!r} must be a number of 0 or more, not {str(value)[:40]!r}")
-    return number
+        return measure(value, {}, scale)
+    except BadQuantity as problem:
+        raise InputError(f"{name!r} is {str(value)[:40]!r}, {problem}") from None

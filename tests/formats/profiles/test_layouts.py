@@ -1,8 +1,11 @@
+import csv
+import io
 import math
 import re
 
 import pytest
 
+from gpuflow.formats import files
 from gpuflow.formats.profiles import is_profile, read_profile
 from gpuflow.records import KERNELS
 from tests.formats.profiles.exports import BLUR, EVERY_EXPORT, NCU, NVPROF
@@ -73,7 +76,7 @@ def test_windows_and_terminals_change_nothing(layout):
     assert read_profile("\ufeff" + text.replace("\n", "\x1b[0m\r\n\r\n")) == read_profile(text)
 
 
-@pytest.mark.parametrize("delimiter", [";", "\t"])
+@pytest.mark.parametrize("delimiter", [";", "\t", "|"])
 @pytest.mark.parametrize("layout", ["details.csv", "raw.csv", "summary.csv"])
 def test_a_spreadsheet_s_delimiter_changes_nothing(layout, delimiter):
     resaved = NCU[layout].replace('","', f'"{delimiter}"').replace('",\n', '"\n')
@@ -92,10 +95,26 @@ def test_three_digits_after_a_zero_are_never_thousands(printed):
     assert row["duration_s"] == 0.0005
 
 
-@pytest.mark.parametrize(("printed", "capability"), [("8", "8.0"), ("8,6", "8.6"), ("n/a", None), ("nan", None)])
+@pytest.mark.parametrize(
+    ("printed", "capability"), [("8", "8.0"), ("8,6", "8.6"), ("7.5E+00", "7.5"), ("n/a", None), ("nan", None)]
+)
 def test_a_compute_capability_is_a_version_or_unknown(printed, capability):
     (row,) = read_profile(NCU["details.csv"].replace('"8.0"', f'"{printed}"'))
     assert row["extra"].get("compute_capability") == capability
+
+
+@pytest.mark.parametrize("layout", ["details.csv", "details.txt", "summary.txt"])
+@pytest.mark.parametrize("byte", [b"\xe2", b"\xc2"])
+def test_the_first_byte_of_a_wide_separator_changes_nothing(layout, byte):
+    data = re.sub(rb"(?<=\d),(?=\d{3})", byte, NCU[layout].encode())
+    assert files.read(data) == read_profile(NCU[layout])
+
+
+def test_a_rule_s_advice_on_two_lines_is_no_launch_whatever_the_order_of_columns():
+    header, *rows = csv.reader(io.StringIO(NCU["details.csv"].split("\n", 2)[2]))
+    output = io.StringIO()
+    csv.writer(output).writerows((row + [""] * len(header))[: len(header)][::-1] for row in (header, *rows))
+    assert read_profile(output.getvalue()) == read_profile(NCU["details.csv"])
 
 
 def test_each_launch_shape_has_its_own_row():

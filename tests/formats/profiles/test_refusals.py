@@ -33,16 +33,14 @@ def test_other_files_are_not_profiles(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("NVR\0\2\0\0\0", "ncu --import FILE"),
-        ("SQLite format 3\0\x10", "nvprof --import-profile FILE"),
         ("==PROF== Connected\n==ERROR== ERR_NVGPUCTRPERM - no permission\n", "line 2 says .*ERR_NVGPUCTRPERM"),
         ("==9== Profiling result:\nNo kernels were profiled.\n", "No kernels were profiled"),
         (NCU["details.csv"].partition("1,300,000")[0] + "1,30", "line 16 .* cut short"),
         (NCU["raw.csv"][:-20], "line 6 .* cut short"),
         (NVPROF["trace.csv"][:-20], "line 7 .* cut short"),
         (NVPROF["trace.txt"].rpartition("512B")[0], "line 6 .* cut short"),
-        (NCU["details.csv"].replace("1,300,000", "-5"), "line 16 .*'-5' where a number"),
-        (NCU["details.txt"].replace("1,300,000", "1,3x0"), "'1,3x0' where a number"),
+        (NCU["details.csv"].replace("1,300,000", "-5"), "line 16 .*'-5', which is negative"),
+        (NCU["details.txt"].replace("1,300,000", "1,3x0"), "'1,3x0', which is not a number"),
         (NCU["details.csv"].replace("1,300,000", "1e999"), "too large"),
         (NCU["details.csv"].replace('"ns"', '"fortnight"'), "unknown unit 'fortnight'"),
         (NCU["details.csv"].replace("Metric Unit", "Remark"), "no column named Metric Unit"),

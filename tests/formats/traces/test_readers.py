@@ -7,12 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuflow.errors import InputError
-from gpuflow.formats.traces import read_trace, snakemake
+from gpuflow.formats import files
+from gpuflow.formats.traces import snakemake
 from tests.formats.traces import samples
 
 
 def rows(text):
-    return [task.row for task in read_trace(text if isinstance(text, bytes) else text.encode()).tasks]
+    return [task.row for task in files.read(text if isinstance(text, bytes) else text.encode()).tasks]
 
 
 def column(text, name):
@@ -61,7 +62,7 @@ def test_wfformat_of_either_layout(text):
         ("add", None, 2, None),
     ]
     assert [file["size"] for file in rows(text)[1]["input_files"]] == [100, 250]
-    assert [task.parents for task in read_trace(text.encode()).tasks] == [[], [0]]
+    assert [task.parents for task in files.read(text.encode()).tasks] == [[], [0]]
 
 
 def test_a_plain_table_s_other_columns_are_features():
@@ -119,6 +120,7 @@ def test_times(cell):
         ("kind,peak_bytes\na,3 apples", "unit is unknown"),
         ("Title\n\nkind,peak_bytes\na,1\nb,#DIV/0!", "line 5 .* not a number"),
         ("kind,peak_bytes\na,1,5", "line 2 has 3 columns and the header has 2"),
+        ("process,peak_rss,%cpu\n,-,%\na,1,2", "line 2 gives units"),
         ("kind,peak_bytes\n,MB\na,1", "line 2 gives units"),
         ("kind,peak_bytes\na,1\nTotal,1", "line 3 may be a task or a sum"),
         ("kind,peak_bytes,Peak Bytes\na,1,2", "two columns are named"),
@@ -132,7 +134,7 @@ def test_times(cell):
         ("process,peak_rss,peak_bytes\na,1,2", "a Nextflow trace and of a plain table"),
         (samples.NEXTFLOW_RAW[:-20], "line 5 .* cut short"),
         (samples.WFFORMAT[:-20], r"line \d+ is not valid JSON"),
-        (samples.WFFORMAT.replace("14000", "-1"), "in task 'project_ID01', 'memoryInBytes' must be"),
+        (samples.WFFORMAT.replace("14000", "-1"), "in task 'project_ID01', 'memoryInBytes' is '-1', which is negative"),
         (samples.WFFORMAT.replace('"execution"', '"other"'), "records no execution"),
         ('{"a":' * 100_000, "nested too deeply"),
         ("PAR1 and no more", "Parquet file is damaged"),
