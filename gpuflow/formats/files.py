@@ -1,18 +1,15 @@
 """A user's file: unpacked, decoded, and handed to the reader of the format that its contents show."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import re
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-import pyarrow as pa
+from bs4 import UnicodeDammit
+from xopen import xopen
 
 from gpuflow.errors import InputError
 from gpuflow.formats import tables
@@ -27,15 +24,17 @@ _UNKNOWN_FORMAT = (
 )
 _SPREADSHEET = "this is a spreadsheet; save it as CSV"
 #: Files that users take for what gpuflow reads, by how they start, and what to do instead.
-_NEEDS_EXPORT = {
+_UNREADABLE = {
     b"\xd0\xcf\x11\xe0": _SPREADSHEET,
+    b"PK\x03\x04": "this ZIP archive is cut short, or lies within another; unpack it",
     b"NVR\0": "this is a binary Nsight Compute report; export it with `ncu --import FILE --page raw --csv`",
     b"SQLite format 3\0": (
         "this is a binary SQLite file; if nvprof wrote it, export it with "
         "`nvprof --import-profile FILE --print-gpu-trace --csv --log-file profile.csv`"
     ),
 }
-_UNPACKING_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+#: The bytes of white space and of byte-order marks, in any of the encodings.
+_BLANK = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*["}]')
 #: Programs print anything around a profile, so only these put a table of tasks there beyond doubt.
 _TELLING_HEADING = re.compile(r"[,;\t]\"?(peak_rss|peak_bytes|h:m:s)\"?([,;\t]|$)", re.IGNORECASE)
@@ -51,28 +50,28 @@ def load(path: Path) -> bytes:
         raise InputError("this is a folder; name the files in it") from None
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
-    for magic, unpack in _UNPACKERS.items():
-        if data.startswith(magic):
-            try:
-                with unpack(io.BytesIO(data)) as file:
-                    return _read_within_limit(file)
-            except InputError:
-                raise
-            except _UNPACKING_ERRORS as error:
-                raise InputError(f"cannot unpack it: {str(error)[:100]!r}") from None
-    return data
+    packed = io.BytesIO(data)
+    try:
+        with _only_member(packed) if zipfile.is_zipfile(packed) else xopen(io.BytesIO(data), "rb", threads=0) as file:
+            return _read_within_limit(file)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Each codec has errors of its own, and xopen chooses the codec.
+        raise InputError(f"cannot unpack it: {str(error)[:100]!r}") from None
 
 
 def read(data: bytes) -> Trace | list[Row]:
     """The tasks of a trace, or the rows of `kernels` of a profile."""
-    for start, advice in _NEEDS_EXPORT.items():
+    for start, advice in _UNREADABLE.items():
         if data.startswith(start):
             raise InputError(advice)
     if data.startswith(b"PAR1"):
         return _trace_in(tables.from_parquet(data))
-    text = _decode(data)
-    if not text.strip():
+    if not data.strip(_BLANK):
         raise InputError("it is empty")
+    # That of a byte-order mark, or the first that fits. Latin-1 always does, as statistics misread short tables.
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
     if is_profile(text):
         kernels = read_profile(text)
         if any(tables.find_header(line, _is_header) for line in filter(_TELLING_HEADING.search, text.splitlines())):
@@ -87,13 +86,6 @@ def read(data: bytes) -> Trace | list[Row]:
     if len(records) == 1 and wfformat.is_instance(records[0]):
         return Trace(wfformat.SOURCE, wfformat.read(records[0]))
     return _trace_in(tables.from_records(records))
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _is_header(headings: Iterable[str]) -> bool:
@@ -125,13 +117,13 @@ def _trace_in(table: TaskTable | None) -> Trace:
     raise InputError(_UNKNOWN_FORMAT)
 
 
-def _read_within_limit(file: Any) -> bytes:
-    data: bytes = file.read(tables.MAX_BYTES + 1)
+def _read_within_limit(file: IO[bytes]) -> bytes:
+    data = file.read(tables.MAX_BYTES + 1)
     tables.check_bytes(len(data))
     return data
 
 
-def _only_member(packed: io.BytesIO) -> Any:
+def _only_member(packed: io.BytesIO) -> IO[bytes]:
     archive = zipfile.ZipFile(packed)
     names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if "xl/workbook.xml" in names or "content.xml" in names:
@@ -139,12 +131,3 @@ def _only_member(packed: io.BytesIO) -> Any:
     if len(names) != 1:
         raise InputError(f"this archive holds {len(names)} files; unpack it and name those to import")
     return archive.open(names[0])
-
-
-_UNPACKERS: dict[bytes, Callable[[io.BytesIO], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda packed: pa.CompressedInputStream(packed, "zstd"),
-    b"PK\x03\x04": _only_member,
-}

@@ -86,6 +86,7 @@ def ways_to_save(text):
         "repeated header": "".join(header + line for line in lines),
         "old Mac": text.replace("\n", "\r"),
         **{name: text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le", "cp1252")},
+        "big-endian with a mark": ("\ufeff" + text).encode("utf-16-be"),
         **{module.__name__: module.compress(text.encode()) for module in (gzip, bz2, lzma)},
         "zstd": pa.compress(text.encode(), "zstd", asbytes=True),
         "zip": zipped(trace=text),
@@ -232,6 +233,7 @@ def test_a_profile_s_kernels_are_shown(text):
     ("data", "message"),
     [
         ("", "it is empty"),
+        ("".encode("utf-8-sig"), "it is empty"),
         ("Dear reader,\nthis is no trace.", "it is not a Nextflow trace"),
         ('{"name": "package"}', "it is not a Nextflow trace"),
         (bytes(range(256)), "it is not a Nextflow trace"),
@@ -243,10 +245,12 @@ def test_a_profile_s_kernels_are_shown(text):
         (b"NVR\0\2\0\0\0", "ncu --import FILE"),
         (b"SQLite format 3\0\x10", "nvprof --import-profile FILE"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-12], "cannot unpack it"),
+        (zipped(a=PLAIN)[:-30], "ZIP archive is cut short"),
+        (pa.compress(PLAIN.encode(), "zstd", asbytes=True)[:-5], "cannot unpack it"),
         (zipped(a="", b=""), "holds 2 files"),
         (zipped(**{"xl/workbook.xml": ""}), "save it as CSV"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_bad_file_is_refused_in_one_line_and_nothing_is_written(data, message):
     result = gpuflow("import", save(PLAIN, "good"), save(data, "bad"))
