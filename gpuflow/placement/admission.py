@@ -26,9 +26,9 @@ _OWN_REASONS = ("memory", "larger_task", "growth", "inputs", "resources")
 
 
 class _Bar(NamedTuple):
-    """What a blocked task asked for, as sized for one worker."""
+    """What a blocked task asked for, as sized for one device."""
 
-    worker: Worker
+    device: Device
     need_bytes: int
     duration_s: float | None
     resources: Mapping[str, float] | None
@@ -144,7 +144,7 @@ class Admission:
             and not (task.retry or lease.pattern)
         ):
             need_bytes = lease.size_bytes + task.input_bytes
-            self._bars[queue] = _Bar(worker, need_bytes, lease.duration_s, task.resources, reason)
+            self._bars[queue] = _Bar(worker.device, need_bytes, lease.duration_s, task.resources, reason)
         return reason
 
     def _start_on_best(self, task: Task, options: list[Lease], *, is_due: bool) -> str | None:
@@ -167,9 +167,9 @@ class Admission:
             and any(size < bar.resources[name] for name, size in task.resources.items())
         ):
             return False
-        lease = self._sizer.predicted(task, bar.worker)
-        is_shorter = (lease.duration_s or 0.0) < _CLEARLY_SHORTER * (bar.duration_s or 0.0)
-        return lease.size_bytes >= bar.need_bytes and not is_shorter
+        size_bytes, duration_s = self._sizer.size_and_duration(task, bar.device)
+        is_shorter = (duration_s or 0.0) < _CLEARLY_SHORTER * (bar.duration_s or 0.0)
+        return size_bytes >= bar.need_bytes and not is_shorter
 
     def _reserve(self, task: Task, options: list[Lease]) -> bool:
         """Hold a device for a blocked task, and make room on it. Returns whether that started or failed the task."""

@@ -14,6 +14,7 @@ from gpuflow.placement.state import (
     Lease,
     LeaseState,
     Ledger,
+    Pattern,
     Policy,
     RetryState,
     Task,
@@ -44,29 +45,75 @@ class LeaseSizer:
     def __init__(self, policy: Policy, predictor: TaskPredictor, retries: Retries) -> None:
         self._policy, self._predictor, self._retries = policy, predictor, retries
 
-    def predicted(self, task: Task, worker: Worker) -> Lease:
-        """The lease that the task would ask of the worker, by its estimate alone."""
-        estimate = self._predictor.estimate(task, worker.device)
-        return _first_lease(task, worker, estimate, self._retries.safety_margin(task.kind))
+    def size_and_duration(self, task: Task, device: Device) -> tuple[int, float | None]:
+        """By the task's estimate alone. It is much cheaper than a proposal."""
+        estimate = self._predictor.estimate(task, device)
+        size_bytes = 0 if task.devices == 0 else self._first_size(task, device, estimate)[0]
+        return size_bytes, estimate.duration_s if estimate else None
 
     def propose(self, task: Task, worker: Worker, now_s: float) -> Lease:
-        """That lease, with what the probe of an unknown kind has shown so far."""
-        lease, device = self.predicted(task, worker), worker.device
-        if lease.estimate is not None or not lease.uses_device:
-            return lease
-        size_bytes, is_exclusive, has_slot = lease.size_bytes, lease.is_exclusive, lease.has_slot
-        probe = device.probe_of(task.kind)
-        if probe and probe.scope is MemoryScope.THREAD and probe.gives_way(self._policy, now_s):
-            has_slot = False
-        if task.declared_bytes is None:
-            if probe:
+        """The lease that the task would ask of the worker now."""
+        device = worker.device
+        estimate = self._predictor.estimate(task, device)
+        if task.devices == 0:
+            return Lease(task, worker, 0, estimate, uses_device=False, is_sampled=task.external)
+        size_bytes, is_sampled, pattern, overhead_bytes = self._first_size(task, device, estimate)
+        is_exclusive = (
+            task.owns_device
+            or (task.retry is not None and task.retry.exclusive)
+            or (estimate is not None and estimate.is_unmeasurable)
+            or (task.external and device.is_exclusive_process)
+        )
+        # A kind is taken to need the device, and its process's slot, until it is known not to.
+        may_be_per_process = estimate is None or estimate.is_per_process
+        uses_device = bool(size_bytes or task.inputs or task.external or may_be_per_process or is_exclusive)
+        has_slot = may_be_per_process and device.backend == "cuda" and not task.external
+        if estimate is None:
+            probe = device.probe_of(task.kind)
+            if probe and probe.scope is MemoryScope.THREAD and probe.gives_way(self._policy, now_s):
+                has_slot = False
+            if probe and task.declared_bytes is None:
                 margin = 1 if probe.scope is MemoryScope.THREAD else PROBE_MARGIN
-                size_bytes = max(size_bytes, int(margin * (probe.seen_bytes or 0)) + lease.overhead_bytes)
-            elif self._probes_alone(task, device, now_s):
+                size_bytes = max(size_bytes, int(margin * (probe.seen_bytes or 0)) + overhead_bytes)
+            elif task.declared_bytes is None and self._probes_alone(task, device, now_s):
                 is_exclusive = True
         return Lease(
-            task, worker, size_bytes, None, True, is_exclusive, lease.is_sampled, has_slot, None, lease.overhead_bytes
+            task, worker, size_bytes, estimate, uses_device, is_exclusive, is_sampled, has_slot, pattern, overhead_bytes
         )
+
+    def _first_size(
+        self, task: Task, device: Device, estimate: Estimate | None
+    ) -> tuple[int, bool, Pattern | None, int]:
+        """The lease's `size_bytes`, `is_sampled`, `pattern` and `overhead_bytes`.
+
+        Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its co-tenants' time.
+        So it starts near the likely peak, and nearer the upper bound for a kind that has had restarts. A task that
+        cannot wait or restart gets the upper bound, and so does a program, which may escape its meter in a container.
+        """
+        retry, safety_margin = task.retry, self._retries.safety_margin(task.kind)
+        is_per_process = task.external or (estimate is not None and estimate.is_per_process)
+        is_sampled = (estimate is not None and estimate.is_unmeasurable) or (is_per_process and not device.meters(task))
+        pattern, overhead_bytes = None, 0
+        if task.declared_bytes is not None:
+            size = task.declared_bytes
+        elif estimate is None:
+            size = 0
+        elif is_sampled or task.external or not task.restartable or not estimate.upper_bytes:
+            size = estimate.upper_bytes
+        elif estimate.pattern and retry is None and safety_margin < 1 and _pattern_pays(estimate, device):
+            pattern = estimate.pattern
+            size = pattern[0][1]
+        else:
+            likely, upper = estimate.likely_bytes, estimate.upper_bytes
+            size = min(upper, int(1.02 * likely + _SLACK_BYTES + safety_margin * (upper - likely)))
+        if task.external and not is_sampled and task.declared_bytes is None:
+            overhead_bytes = max(device.context_bytes, estimate.unmetered_bytes if estimate else 0)
+            size += overhead_bytes
+        if retry is not None:
+            size = max(size, retry.floor_bytes, retry.retry_bytes)
+            if retry.exclusive and retry.out_of_memory_count:
+                size = max(size, device.capacity_bytes)
+        return size, is_sampled, pattern, overhead_bytes
 
     def _probes_alone(self, task: Task, device: Device, now_s: float) -> bool:
         """Only a device with nothing else on it survives memory that no meter holds up."""
@@ -75,48 +122,6 @@ class LeaseSizer:
             or device.is_empty(now_s)
             or now_s - task.ready_s < _PROBE_DRAIN_TIME * self._policy.patience_s
         )
-
-
-def _first_lease(task: Task, worker: Worker, estimate: Estimate | None, safety_margin: float) -> Lease:
-    """Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its co-tenants' time.
-
-    So it starts near the likely peak, and nearer the upper bound for a kind that has had restarts. A task that cannot
-    wait or restart gets the upper bound, and so does a program, which may escape its meter in a container.
-    """
-    if task.devices == 0:
-        return Lease(task, worker, 0, estimate, uses_device=False, is_sampled=task.external)
-    device, retry = worker.device, task.retry
-    is_exclusive = task.owns_device or (retry is not None and retry.exclusive)
-    is_per_process = task.external or (estimate is not None and estimate.is_per_process)
-    is_unmeasurable = estimate is not None and estimate.is_unmeasurable
-    is_sampled = is_unmeasurable or (is_per_process and not device.meters(task))
-    is_exclusive = is_exclusive or is_unmeasurable or (task.external and device.is_exclusive_process)
-    pattern, overhead_bytes = None, 0
-    if task.declared_bytes is not None:
-        size = task.declared_bytes
-    elif estimate is None:
-        size = 0
-    elif is_sampled or task.external or not task.restartable or not estimate.upper_bytes:
-        size = estimate.upper_bytes
-    elif estimate.pattern and retry is None and safety_margin < 1 and _pattern_pays(estimate, device):
-        pattern = estimate.pattern
-        size = pattern[0][1]
-    else:
-        likely, upper = estimate.likely_bytes, estimate.upper_bytes
-        size = min(upper, int(1.02 * likely + _SLACK_BYTES + safety_margin * (upper - likely)))
-    if task.external and not is_sampled and task.declared_bytes is None:
-        overhead_bytes = max(device.context_bytes, estimate.unmetered_bytes if estimate else 0)
-        size += overhead_bytes
-    if retry is not None:
-        size = max(size, retry.floor_bytes, retry.retry_bytes)
-        if retry.exclusive and retry.out_of_memory_count:
-            size = max(size, device.capacity_bytes)
-    uses_device = bool(size or task.inputs or is_per_process or is_exclusive or estimate is None)
-    # A kind needs the slot until it is known not to.
-    needs_slot = device.backend == "cuda" and not task.external and (is_per_process or estimate is None)
-    return Lease(
-        task, worker, size, estimate, uses_device, is_exclusive, is_sampled, needs_slot, pattern, overhead_bytes
-    )
 
 
 def _pattern_pays(estimate: Estimate, device: Device) -> bool:

@@ -233,10 +233,9 @@ class Worker:
     active_s: float = field(init=False, default=0.0)
     #: When a thread last took up a task.
     turnover_s: float = field(init=False, default=0.0)
-    #: Rises with whatever could make more of its memory spillable.
-    spill_revision: int = field(init=False, default=0)
-    #: That revision when the spill now under way was asked for. The answer holds only if it is still the same.
-    asked_spill_revision: int | None = field(init=False, default=None)
+    is_spilling: bool = field(init=False, default=False)
+    #: More may have become spillable since the last spill was asked for, so its answer says nothing.
+    is_spill_outdated: bool = field(init=False, default=False)
     spillable: Spillable = field(init=False, default=Spillable.MAYBE)
     spilled_at_s: float = field(init=False, default=0.0)
 
@@ -251,10 +250,6 @@ class Worker:
         """The most that a task could ever have here."""
         best = self.device.best_capacity_bytes
         return best if self.limit_bytes is None else min(best, self.limit_bytes)
-
-    @property
-    def is_spilling(self) -> bool:
-        return self.asked_spill_revision is not None
 
     @property
     def has_idle_thread(self) -> bool:
@@ -524,18 +519,16 @@ class Ledger:
             self._commit(worker, change)
 
     def begin_spill(self, worker: Worker) -> None:
-        worker.asked_spill_revision = worker.spill_revision
+        worker.is_spilling, worker.is_spill_outdated = True, False
 
     def end_spill(self, worker: Worker, spillable: Spillable, now_s: float) -> None:
-        is_current = worker.asked_spill_revision == worker.spill_revision
-        worker.spillable = spillable if is_current else Spillable.MAYBE
-        worker.asked_spill_revision, worker.spilled_at_s = None, now_s
+        worker.spillable = Spillable.MAYBE if worker.is_spill_outdated else spillable
+        worker.is_spilling, worker.spilled_at_s = False, now_s
         self._touch(worker.device)
 
     def forget_spill_answer(self, worker: Worker) -> None:
         """The last one, and the one that may be on its way."""
-        worker.spillable = Spillable.MAYBE
-        worker.spill_revision += 1
+        worker.spillable, worker.is_spill_outdated = Spillable.MAYBE, True
 
     # Exclusivity
 

@@ -117,7 +117,9 @@ class Cluster(RuleBasedStateMachine):
         """Nothing holds a sampled task to its lease, so fit is promised again once its overdraft has been absorbed."""
         nodes = [self.world.nodes[worker.id] for worker in device.workers]
         is_over = any(run.held_bytes > run.lease.size_bytes for node in nodes for run in node.running)
-        if not (device.soft or is_over or device.id in self.disturbed):
+        if not (is_over or any(node.reports for node in nodes) or device.committed_bytes > device.capacity_bytes):
+            self.world.overdrawn.discard(device.id)
+        if not (device.soft or device.id in self.world.overdrawn or device.id in self.disturbed):
             assert self.world.held_bytes(device) <= device.capacity_bytes
 
     @initialize(
@@ -329,7 +331,7 @@ def test_placement_fits_and_progresses_under_any_order_of_events():
         stateful_step_count=60,
         deadline=None,
         database=None,
-        phases=[Phase.generate],
+        phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )

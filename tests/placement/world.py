@@ -86,6 +86,8 @@ class World:
         self.scripts: dict[str, Script] = {}
         self.results: dict[str, int] = {}
         self.decisions = []
+        #: The devices on which a sampled task has passed its lease.
+        self.overdrawn: set[str] = set()
         self._joined = 0
 
     def estimate(self, task, device):
@@ -239,6 +241,8 @@ class World:
 
     def _allocate(self, node, run, wanted_bytes):
         lease, held_bytes, device = run.lease, run.held_bytes, node.worker.device
+        if lease.is_sampled and wanted_bytes > lease.size_bytes:
+            self.overdrawn.add(device.id)
         if wanted_bytes <= run.limit_bytes:
             run.held_bytes, run.step = wanted_bytes, run.step + 1
         elif not lease.is_sampled:
