@@ -39,10 +39,10 @@ __all__ = [
 
 _MODULE_OF = {
     "DoesNotFit": "errors",
-    "Run": "cluster.attachment",
-    "array_module": "cluster.running",
-    "attach": "cluster.attachment",
-    "command": "cluster.programs",
+    "Run": "cluster.attach",
+    "array_module": "cluster.attempt",
+    "attach": "cluster.attach",
+    "command": "programs.command",
     "distribute": "tuning.distribution",
     "enable_driver_meter": "devices.driver",
     "local_cluster": "launch.local",

@@ -1,6 +1,7 @@
 """Columns of the store as NumPy arrays, and sums over them in which unknown stays unknown."""
 
 import math
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -134,7 +135,7 @@ def scan(
 
     def of_part(path: Path, checked: pq.ParquetFile) -> Iterator[pa.Table]:
         options = {"read_dictionary": ["run_id", *encoded], "page_checksum_verification": True}
-        with pq.ParquetFile(path, metadata=checked.metadata, **options) as part:
+        with pa.OSFile(os.fsencode(path)) as file, pq.ParquetFile(file, metadata=checked.metadata, **options) as part:
             for group in range(part.num_row_groups):
                 is_of_run = pc.equal(part.read_row_group(group, ["run_id"])["run_id"], run_id)
                 if count := pc.sum(is_of_run).as_py():

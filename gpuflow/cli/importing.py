@@ -15,10 +15,10 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from gpuflow import __version__
-from gpuflow.cluster.program_kinds import features_from
 from gpuflow.errors import InputError
 from gpuflow.formats import files
 from gpuflow.formats.traces import Trace, TracedTask, snakemake
+from gpuflow.programs.kinds import features_from
 from gpuflow.records import Row
 from gpuflow.store import read, write_sealed
 from gpuflow.store.conversion import storable_text

@@ -1,6 +1,5 @@
 """`gpuflow.attach`, and the `Run` that it returns."""
 
-import functools
 import os
 import pickle
 import signal
@@ -22,6 +21,7 @@ from gpuflow.cluster.provenance import run_row
 from gpuflow.errors import ClusterError, GpuflowError, InputError
 from gpuflow.records import Row
 from gpuflow.settings import Settings
+from gpuflow.signals import handle_sigterm
 
 _local_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 _runs_of: "weakref.WeakKeyDictionary[Client, weakref.WeakSet[Run]]" = weakref.WeakKeyDictionary()
@@ -206,13 +206,13 @@ def _seal_on_sigterm(scheduler: object) -> None:
         return
     _local_schedulers.add(scheduler)
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, functools.partial(_seal_and_die, os.getpid()))
+        handle_sigterm(_seal_and_die)
 
 
-def _seal_and_die(attached_pid: int, number: int, frame: FrameType | None) -> None:
+def _seal_and_die(number: int, frame: FrameType | None) -> None:
     signal.signal(number, signal.SIG_DFL)
     try:
-        for scheduler in _local_schedulers if os.getpid() == attached_pid else ():  # a fork inherits the handler
+        for scheduler in _local_schedulers:
             if plugin := requests.plugin_of(scheduler):
                 plugin.seal_before_death()
     finally:

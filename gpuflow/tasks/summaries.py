@@ -32,7 +32,7 @@ def summarize(value: Any, nbytes: int | None = None) -> ValueSummary | None:
             return None
         if isinstance(value, os.PathLike):
             value = os.fsdecode(value)
-        if isinstance(value, str) and len(value) <= MAX_TEXT_LENGTH and value.isprintable():
+        if isinstance(value, str) and len(value) <= MAX_TEXT_LENGTH and _is_one_line(value):
             return sys.getsizeof(value), None, None, None, str.__str__(value)
         # Asking the class keeps proxies, which answer to every name, from doing any work.
         if hasattr(cls, "shape"):
@@ -123,3 +123,8 @@ def stand_in_for(summary: ValueSummary | int | None) -> object:
     if summary is None or isinstance(summary, int) or summary[4] is None:
         return StandIn(summary)
     return summary[4]
+
+
+def _is_one_line(text: str) -> bool:
+    """The bytes of a file's name that are not UTF-8 count as printable."""
+    return text.encode(errors="replace").decode().isprintable()

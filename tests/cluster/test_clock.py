@@ -37,8 +37,8 @@ def skew_clock(by_s):
 def test_no_task_starts_before_its_input_ended_on_a_worker_with_another_time(store):
     with host_client(2, 1, processes=True) as client:
         workers = list(client.nthreads())
-        for worker, by_s in zip(workers, (3600, -3600), strict=True):
-            client.run(skew_clock, by_s, workers=[worker])
+        for address, by_s in zip(workers, (3600, -3600), strict=True):
+            client.run(skew_clock, by_s, workers=[address])
         began_at, link = time.time(), 0
         with attached(client, store):
             for number in range(8):
