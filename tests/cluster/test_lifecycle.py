@@ -115,7 +115,7 @@ def test_sigkill_of_the_whole_cluster_leaves_what_ran_as_lost_and_not_out_of_mem
         client = distributed.Client(gpuflow.local_cluster(backend="host", processes=False, dashboard_address=None))
         gpuflow.attach(client, sys.argv[1], backend="host")
         client.submit(abs, -1, key="finished").result()
-        future = client.submit(time.sleep, 600, key="cut-short")
+        future = client.submit(time.sleep, 600, key="cut-" + "short")  # the journal has this script too
         time.sleep(600)
     """
 
