@@ -17,6 +17,7 @@ from gpuflow.simulation.workload import Machine, Phase, Work, Workload
 from gpuflow.store import read
 from gpuflow.store.layout import StorePath
 
+#: Each becomes several Python objects, and takes a few hundred microseconds to simulate under each policy.
 MOST_ATTEMPTS = 1_000_000
 _COLUMNS = [
     *("attempt_id", "key", "kind", "kind_version", "worker", "device_id", "backend", "features", "dependencies"),
@@ -32,9 +33,11 @@ _LEAST_DIP_SHARE = 0.02
 _LATE_S = 0.25
 #: One that started sooner than this after another's end was already queued on its worker.
 _HANDOVER_S = 0.001
-#: How far a kind's crowding exponent is thought to lie from the run's as a whole, and that from zero.
+#: How far a kind's exponent of slowdown is thought to lie from the run's as a whole, and that from zero.
 _KIND_SPREAD, _RUN_SPREAD = 0.3, 0.5
-_ROWS_FOR_CROWDING = 1000
+#: A kind's attempts are thinned to about this many, which bounds the time of its fit.
+_ROWS_FOR_EXPONENT = 1000
+#: Where the records do not say: what `gpuflow run` gives a device.
 DEFAULT_THREADS = 8
 
 
@@ -63,14 +66,14 @@ def load_recording(store: StorePath, run_id: str) -> Recording:
         raise InputError(f"run {run_id} has no finished attempt with a run time, so there is nothing to simulate")
     rows = _in_order_of_start(rows)
     machines = _machines(store, run_id)
-    exponents, is_crowding_known = _exponents(rows)
+    exponents, is_slowdown_known = _exponents(rows)
     works = _works(rows, exponents, {machine.name: machine.model for machine in machines})
 
-    def slowdown(kind: str, crowd: Mapping[str, int]) -> float:
-        return float(sum(crowd.values()) ** exponents[kind])
+    def slowdown(kind: str, running: Mapping[str, int]) -> float:
+        return float(sum(running.values()) ** exponents[kind])
 
     caveats = []
-    if not is_crowding_known:
+    if not is_slowdown_known:
         caveats.append("The run does not show how its tasks slow each other down, so sharing may look too good.")
     if count := sum(row["peak_bytes"] is None for row in rows):
         caveats.append(f"Tasks without a measured peak count as needing no memory: {count:,}.")
@@ -165,7 +168,7 @@ def _exponents(rows: list[Row]) -> tuple[dict[str, float], bool]:
     by_kind: dict[str, list[Row]] = defaultdict(list)
     for row in filter(is_measurable, rows):
         by_kind[row["kind"]].append(row)
-    found = {kind: crowding_exponent(some[:: 1 + len(some) // _ROWS_FOR_CROWDING]) for kind, some in by_kind.items()}
+    found = {kind: crowding_exponent(some[:: 1 + len(some) // _ROWS_FOR_EXPONENT]) for kind, some in by_kind.items()}
     values, errors = np.array(list(found.values())).reshape(-1, 2).T
     precisions = 1 / (errors**2 + _KIND_SPREAD**2)
     overall = float(values @ precisions / (precisions.sum() + _RUN_SPREAD**-2))

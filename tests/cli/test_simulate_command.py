@@ -102,10 +102,10 @@ def test_a_card_that_is_too_small_says_so(recorded):
     assert "needs 60 MB" in invoke(recorded, "--capacity", "50MB").output
 
 
-def test_run_times_are_corrected_for_the_company_that_they_had(tmp_path):
+def test_run_times_are_corrected_for_their_co_tenants(tmp_path):
     alone = [attempt(number, number, 1.0, concurrency=1.0) for number in range(6)]
-    crowded = [attempt(6 + number, 6 + 3 * (number // 3), 3.0) for number in range(12)]
-    found = answer(write(tmp_path, alone + crowded))
+    shared = [attempt(6 + number, 6 + 3 * (number // 3), 3.0) for number in range(12)]
+    found = answer(write(tmp_path, alone + shared))
     assert found["one-per-device"]["makespan_s"] == pytest.approx(18, rel=0.1) and not found["caveats"]
 
 
