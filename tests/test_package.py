@@ -42,8 +42,8 @@ def test_errors_survive_the_way_to_a_client(kind):
 def test_installed_from_a_git_url_it_runs_outside_the_checkout(tmp_path):
     """pip builds the wheel from the committed files, and installs that."""
     pip, site = (sys.executable, "-m", "pip", "--disable-pip-version-check"), tmp_path / "site"
-    run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", "-w", tmp_path, f"git+{ROOT.as_uri()}")
-    run(*pip, "install", "--no-deps", "--no-index", "--no-compile", "--target", site, *tmp_path.glob("*.whl"))
+    offline = ("--no-deps", "--no-build-isolation", "--no-index")
+    run(*pip, "install", *offline, "--no-compile", "--target", site, f"git+{ROOT.as_uri()}")
     (tmp_path / "script.py").write_text(
         "import dask, gpuflow, numpy\n"
         "print(gpuflow.__file__, dask.delayed(numpy.ones)(3_000_000, 'u1').sum().compute())\n"

@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from benchmarks.side_by_side import __main__ as command
 from benchmarks.side_by_side import cases
 from benchmarks.side_by_side.contest import ALONE, COLD, DECLARED, PROCESSES, WARM, Result, judge
-from benchmarks.side_by_side.rig import Outcome, Rig, Shape
+from benchmarks.side_by_side.rig import Outcome, Shape, timed_run
 from benchmarks.side_by_side.tables import markdown
 from tests.clusters import MB, TIMEOUT_S, rows
 from tests.fake_gpu import Machine, uuid_of
@@ -22,7 +23,7 @@ def first_row(table):
     return dict(zip(headings, cells, strict=True))
 
 
-def test_a_policy_that_once_passes_the_capacity_is_no_rival():
+def test_a_policy_that_once_passes_the_capacity_is_not_compared_with():
     outcomes = {
         ALONE: [outcome(4.0)] * 3,
         "2 threads": [outcome(2.5), outcome(2.0), outcome(9.0)],
@@ -38,19 +39,6 @@ def test_a_policy_that_once_passes_the_capacity_is_no_rival():
     assert (first_row(energies)[WARM], first_row(energies)[ALONE]) == ("50 J", "-")
 
 
-def test_declared_sizes_hold_tasks_apart_and_the_gauge_sees_their_memory(tmp_path):
-    case, shape = cases.load("products"), Shape(8)
-    graph = case.graph(0.8, 1, tmp_path / "input")
-    task_bytes = 2 * 8 * next(task.args[0] for task in graph.tasks.values() if task.func is cases.product) ** 2
-    with Rig(None, [shape]) as rig:
-        rig.warm_up(graph)
-        declared = rig.run_declared(case, graph, shape, dict.fromkeys(graph.tasks, task_bytes), task_bytes)
-        wrong = rig.run_stock(cases.Case(case.build, lambda results: 1 / 0), graph, shape)
-    assert declared.failure is None and declared.energy_j is None
-    assert declared.peak_bytes == pytest.approx(task_bytes, rel=0.45)
-    assert wrong.failure.startswith("ZeroDivisionError")
-
-
 ON_A_GPU = """
 import json, sys, time, cupy
 from benchmarks.side_by_side.gauges import GpuGauge
@@ -63,18 +51,37 @@ print(json.dumps(gauge.stop()))
 
 
 def test_the_gpu_gauge_reads_memory_and_energy_through_nvml(tmp_path):
-    command = [sys.executable, "-c", ON_A_GPU, uuid_of(0)]
-    printed = subprocess.check_output(command, env=Machine.create(tmp_path).environment(), timeout=TIMEOUT_S)
+    argv = [sys.executable, "-c", ON_A_GPU, uuid_of(0)]
+    printed = subprocess.check_output(argv, env=Machine.create(tmp_path).environment(), timeout=TIMEOUT_S)
     peak_bytes, energy_j = json.loads(printed)
     assert peak_bytes == pytest.approx(100 * MB, rel=0.05) and energy_j > 0
 
 
-def test_the_command(tmp_path):
-    options = ["--host", "--scale", "0.05", "--repeats", "1", "--keep", tmp_path / "kept", "-o", tmp_path / "out.json"]
-    command = [sys.executable, "-m", "benchmarks.side_by_side", "nbody", *options]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=2 * TIMEOUT_S)
-    assert done.returncode == 0 and "| nbody" in done.stdout, done.stderr
+def test_gpuflow_keeps_within_a_capacity_that_eight_threads_pass(tmp_path, monkeypatch):
+    """Each task takes 17 MB of about 30, which is far more than resident memory varies by."""
+    monkeypatch.setattr(command, "_HOST_SHAPES", (Shape(1), Shape(8)))  # each is a cluster to start
+    options = ["--host", "--scale", "0.6", "--repeats", "1", "--keep", tmp_path / "kept", "-o", tmp_path / "out.json"]
+    done = CliRunner().invoke(command.main, ["products", *map(str, options)], catch_exceptions=False)
+    assert done.exit_code == 0 and "| products" in done.stdout, done.output
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert list(result["outcomes"]) == [ALONE, "2 threads", "4 threads", "8 threads", DECLARED, COLD, WARM]
-    assert all(run["failure"] in (None, "passed the capacity") for [run] in result["outcomes"].values())
-    assert [len(rows(tmp_path / "kept" / "nbody" / store, "runs")) for store in ("cold-1", "warm-1")] == [1, 2]
+    failures = [(policy, run["failure"]) for policy, [run] in result["outcomes"].items()]
+    assert failures == [
+        (ALONE, None),
+        ("8 threads", "passed the capacity"),
+        (DECLARED, None),
+        (COLD, None),
+        (WARM, None),
+    ]
+    graph = cases.load("products").graph(result["scale"], 1, tmp_path / "input")
+    sizes_bytes = [2 * 8 * task.args[0] ** 2 for task in graph.tasks.values() if task.func is cases.product]
+    [declared] = result["outcomes"][DECLARED]
+    assert declared["peak_bytes"] == pytest.approx(max(sizes_bytes), rel=0.45) and declared["energy_j"] is None
+    assert [len(rows(tmp_path / "kept" / "products" / store, "runs")) for store in ("cold-1", "warm-1")] == [1, 2]
+
+
+def test_a_workflow_is_a_case_and_a_result_that_fails_its_check_fails_the_run(client, tmp_path):
+    case = cases.load("nbody")
+    graph = case.graph(0.05, 1, tmp_path / "input")
+    assert timed_run(case, *graph, client, None).failure is None
+    wrong = cases.Case(case.build, lambda results: 1 / 0)
+    assert timed_run(wrong, *graph, client, None).failure.startswith("ZeroDivisionError")
