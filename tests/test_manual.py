@@ -119,7 +119,7 @@ def test_the_store_page_has_every_key_of_extra():
 
 
 def keys_put_in_extra(node):
-    """By `extra[KEY] = ...`, by a dict that is given to something named extra, or as an event's keywords."""
+    """By `extra[KEY] = ...`, in a dict given to something named extra, in `_EXTRA`, or as an event's keywords."""
 
     def is_extra(target):
         return target is not None and re.search(r"\bextra('\]?)?$", ast.unparse(target))
@@ -135,6 +135,8 @@ def keys_put_in_extra(node):
             yield key
         case ast.Assign(targets=[target], value=value) if is_extra(target):
             yield from keys_of(value)
+        case ast.Assign(targets=[ast.Name(id="_EXTRA")], value=ast.Tuple(elts=keys)):
+            yield from (key.value for key in keys)
         case ast.keyword(arg="extra", value=value):
             yield from keys_of(value)
         case ast.Dict(keys=keys, values=values):
