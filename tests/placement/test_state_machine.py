@@ -194,6 +194,12 @@ class Cluster(RuleBasedStateMachine):
             if wait == "spin" and not max(steps) and "inputs" not in terms and not knows.startswith("per process"):
                 script.waits_as = Activity.BUSY
 
+    @rule(quirk=st.sampled_from(["exclusive", "two devices"]), wait=waits, index=any_index)
+    def empty_lease_meets_exclusive_task(self, quirk, wait, index):
+        """Chance alone seldom brings these together."""
+        self.arrive((10 * MB,), "exact", 0.3, quirk, wait, 1, index)
+        self.arrive((30 * MB,), "empty", 0.01, None, None, 1, 2 * index)
+
     @rule(index=any_index, moves=st.lists(st.sampled_from(["obey", "start", "advance", "hear"]), max_size=6))
     def race(self, index, moves):
         world, node = self.world, pick(self.world.nodes.values(), index)
