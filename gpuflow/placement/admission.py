@@ -271,14 +271,15 @@ class Admission:
             return False
         lease = self._sizer.propose(task, worker, self._now_s)
         other_devices = tuple(each for each in group if each is not worker.device)
-        if (why := self.filters.wait_reason(lease)) not in (None, "memory"):
+        if (why := self.filters.wait_reason(lease)) not in (None, "memory", "spill"):
             return False
+        is_room_coming = why == "spill"
         # A program's size is the most that it holds on any one device, so stored results make way for that on each.
-        is_room_coming = False
         for other in (max(group[device], key=lambda w: w.reach_bytes) for device in other_devices):
-            if (need_bytes := min(lease.size_bytes, other.reach_bytes)) > other.room_bytes:
+            if why != "spill" and (need_bytes := min(lease.size_bytes, other.reach_bytes)) > other.room_bytes:
                 is_room_coming |= self._reclaimer.make_room(other, need_bytes, task, self._now_s) is Prospect.COMING
         if is_room_coming:
+            self._reclaimer.keep_stall(worker.device)  # a spill that is only tried again does not end it
             return False
         if why is None:
             self._grant(lease, other_devices)

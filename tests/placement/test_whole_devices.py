@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuflow.errors import ClusterError
+from gpuflow.errors import ClusterError, Stalled
 from tests.placement.world import MB, World, script
 
 
@@ -72,3 +72,16 @@ def test_stored_results_make_room_on_every_device(world):
     world.settle()
     submit_program(world, 150)
     assert world.running_keys() == {"program"} and not any(node.stored for node in world.nodes.values())
+
+
+def test_spills_that_are_tried_again_on_its_devices_do_not_put_off_a_programs_error(world):
+    world.join("second")
+    for node in world.nodes.values():
+        node.stored["cache"] = 40 * MB
+        node.unspillable.add("cache")
+        world.placement.set_capacity(node.worker.device, 100 * MB)
+        world.report(node)
+    world.settle()
+    program = world.submit(script("program", 150, terms={"devices": 2, "external": True, "declared_bytes": 150 * MB}))
+    world.wait(60)
+    assert isinstance(program.outcome, Stalled)
