@@ -22,13 +22,13 @@ from gpuflow.cli.output import print_table
 from gpuflow.placement import Policy
 from gpuflow.placement.sharing import Sharing
 from gpuflow.records import Row
-from gpuflow.simulation import Knowledge, Learned, Machine, Phase, Simulator, Unmetered, Work, Workload
+from gpuflow.simulation import Informed, Learned, Machine, Phase, Simulator, Unmetered, Work, Workload
 
 Slowdowns = Mapping[tuple[str, str], float]
 _TASK_BYTES = 10**9
 
 
-class Oracle(Knowledge):
+class Oracle(Informed):
     """Knows every slowdown, size and run time from the start."""
 
     def __init__(self, slowdowns: Slowdowns) -> None:
@@ -54,7 +54,7 @@ def workload_of(slowdowns: Slowdowns, count: int, seed: int) -> Workload:
     random, kinds = np.random.default_rng(seed), sorted({kind for kind, _ in slowdowns})
     usual_s = dict(zip(kinds, random.uniform(5, 20, len(kinds)).tolist(), strict=True))
     works = [
-        Work(f"job-{number}", kind, usual_s[kind] * float(random.lognormal(0, 0.05)), [(0.0, _TASK_BYTES)])
+        Work(f"task-{number}", kind, usual_s[kind] * float(random.lognormal(0, 0.05)), [(0.0, _TASK_BYTES)])
         for number, kind in enumerate(random.choice(kinds, count).tolist())
     ]
 
@@ -80,14 +80,14 @@ def least_device_s(workload: Workload, slowdowns: Slowdowns) -> float:
 def compare(slowdowns: Slowdowns, tasks: int, devices: int, seed: int) -> dict[str, float]:
     """Makespans over that of one task per device."""
 
-    def makespan_s(knowledge: Knowledge, seed: int, threads: int = 2, *, learn_sharing: bool = True) -> float:
+    def makespan_s(predictor: Informed, seed: int, threads: int = 2, *, learn_sharing: bool = True) -> float:
         machines = [Machine(str(number), 16 * _TASK_BYTES, threads) for number in range(devices)]
         workload = workload_of(slowdowns, tasks, seed)
-        return Simulator(workload, machines, knowledge, Policy(learn_sharing=learn_sharing)).run().makespan_s
+        return Simulator(workload, machines, predictor, Policy(learn_sharing=learn_sharing)).run().makespan_s
 
     learned = Learned()
     times_s = {
-        "memory alone": makespan_s(Knowledge(), seed, learn_sharing=False),
+        "memory alone": makespan_s(Informed(), seed, learn_sharing=False),
         "learned, first run": makespan_s(learned, seed),
         "learned, second run": makespan_s(learned, seed),
         "oracle": makespan_s(Oracle(slowdowns), seed),

@@ -14,8 +14,8 @@ from gpuflow.analysis.completion import complete
 from gpuflow.analysis.vocabulary import listed
 from gpuflow.errors import InputError
 from gpuflow.models.analytical import Catalogue, Duration, DurationModel
-from gpuflow.models.memory import Forecast, KindLearner, observations_of
-from gpuflow.records import Features, Row
+from gpuflow.models.predictor import Predictor
+from gpuflow.records import Estimate, Features, Row
 from gpuflow.settings import Settings, parse_size
 from gpuflow.store import History, read, recent_attempts
 from gpuflow.store.layout import Layout, StorePath
@@ -71,15 +71,18 @@ def predict(
     smallest_first = sorted(latest, key=lambda row: row["peak_bytes"] or 0)
     features, assumed = complete(_parse(given, kind, rows), [row["features"] for row in smallest_first])
 
-    learner = KindLearner(settings.risk)
-    learner.learn(observations_of(rows))
-    forecaster = learner.forecaster()
-    forecast = forecaster.forecast(features) if forecaster else None
+    kind_model = Predictor(settings.risk, [(backend, kind)], lambda *_: rows).model(backend, kind)
+    version = latest[-1]["kind_version"]
+    if not kind_model.is_fitted_for(version):
+        kind_model.fit()
+    estimate = kind_model.estimate(version, features)
+    if estimate and estimate.is_unmeasurable:
+        estimate = None
     # Times on different models of device do not mix. Those on the wanted one are best, and else the latest's.
     timed = _by_device_model(store, [row for row in latest if row["status"] == "ok"])
     model = target.model if target and target.model in timed else next(reversed(timed), None)
     duration = DurationModel(catalogue.hardware(backend, model)).fit(timed.get(model, [])).predict(features, target)
-    return _prediction(kind, backend, len(rows), features, assumed, forecast, duration, settings)
+    return _prediction(kind, backend, len(rows), features, assumed, estimate, duration, settings)
 
 
 def _prediction(
@@ -88,26 +91,26 @@ def _prediction(
     attempts: int,
     features: Features,
     assumed: dict[str, str],
-    forecast: Forecast | None,
+    estimate: Estimate | None,
     duration: Duration | None,
     settings: Settings,
 ) -> Prediction:
     device_bytes = None
-    if forecast:
+    if estimate:
         # Files count towards `input_bytes`, but take no room until the task reads them into its own allocations.
         inputs = max(0.0, _number(features, "input_bytes") - _number(features, "file_bytes"))
-        device_bytes = forecast.upper_bytes + math.ceil(inputs) + (settings.headroom_bytes if backend == "cuda" else 0)
+        device_bytes = estimate.upper_bytes + math.ceil(inputs) + (settings.headroom_bytes if backend == "cuda" else 0)
     return Prediction(
         kind=kind,
         backend=backend,
         attempts=attempts,
         features=features,
         assumed=assumed,
-        likely_bytes=forecast.likely_bytes if forecast else None,
-        upper_bytes=forecast.upper_bytes if forecast else None,
+        likely_bytes=estimate.likely_bytes if estimate else None,
+        upper_bytes=estimate.upper_bytes if estimate else None,
         risk=settings.risk,
-        memory_basis=forecast.basis if forecast else None,
-        pattern=list(forecast.pattern) if forecast and forecast.pattern else None,
+        memory_basis=estimate.basis if estimate else None,
+        pattern=list(estimate.pattern) if estimate and estimate.pattern else None,
         device_bytes=device_bytes,
         card_gb=card_for(device_bytes) if backend == "cuda" else None,
         duration_s=duration.seconds if duration else None,

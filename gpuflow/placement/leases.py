@@ -13,7 +13,6 @@ from gpuflow.placement.state import (
     Lease,
     LeaseState,
     Ledger,
-    Pattern,
     Policy,
     RetryState,
     Task,
@@ -21,7 +20,7 @@ from gpuflow.placement.state import (
     Worker,
     leases_of,
 )
-from gpuflow.records import Estimate, MemoryScope
+from gpuflow.records import Estimate, MemoryScope, Pattern
 from gpuflow.units import format_seconds, format_size
 
 #: Covers the small arrays around a task's large ones, each of which would otherwise cost a round trip.

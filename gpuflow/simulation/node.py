@@ -44,6 +44,7 @@ class Run:
             "status": status,
             "peak_bytes": max(size for _, size in work.usage[: self.next_step + 1]),
             "duration_s": duration_s,
+            "output_bytes": work.output_bytes if status == "ok" else None,
             "usage": [(at_s * stretch, size) for at_s, size in work.usage],
             "concurrency": 1 + sum(self.overlap_s.values()) / elapsed_s if elapsed_s else 1.0,
             "extra": {"overlap_s": self.overlap_s, "opaque": work.is_per_process},

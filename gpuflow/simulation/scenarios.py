@@ -9,7 +9,7 @@ from gpuflow.errors import InputError
 from gpuflow.models.analytical import Catalogue, corrected_network
 from gpuflow.placement import Hardware, Policy
 from gpuflow.records import Row, json_object
-from gpuflow.simulation.knowledge import Exact, Knowledge, Learned, Unmetered
+from gpuflow.simulation.predictors import Exact, Informed, Learned, Unmetered
 from gpuflow.simulation.recording import DEFAULT_THREADS, load_recording
 from gpuflow.simulation.simulator import Simulator
 from gpuflow.simulation.workload import Machine, Result, Work
@@ -57,19 +57,19 @@ class Replay:
 
     def simulate(self, policy_name: str) -> Result:
         machines, settings = self.machines, self._settings
-        knowledge: Knowledge
+        predictor: Informed
         if policy_name in ("gpuflow", "warm"):
             history = self._history(with_this_run=policy_name == "warm")
-            knowledge = Learned(history, self._transfer_s, risk=settings.get("risk", 0.01))
+            predictor = Learned(history, self._transfer_s, risk=settings.get("risk", 0.01))
         else:
-            knowledge = (Exact if policy_name == "exact" else Unmetered)(self._transfer_s)
+            predictor = (Exact if policy_name == "exact" else Unmetered)(self._transfer_s)
         if policy_name == "one-per-device":
             machines = [dataclasses.replace(machine, threads=1) for machine in machines]
-        if not knowledge.learns:
+        if not predictor.learns:
             # On a GPU, placement would run each kind's first task alone.
             machines = [dataclasses.replace(machine, backend="host") for machine in machines]
         policy = Policy(settings.get("probe_patience_s", 1.0), learn_sharing=settings.get("sharing") != "memory")
-        return Simulator(self.recording.workload, machines, knowledge, policy).run()
+        return Simulator(self.recording.workload, machines, predictor, policy).run()
 
     def _history(self, *, with_this_run: bool) -> Iterator[tuple[Hardware, Row]]:
         """As if measured on the simulated hardware, if that is all of one model."""

@@ -26,8 +26,8 @@ from gpuflow.placement import (
 )
 from gpuflow.records import MemoryScope
 from gpuflow.simulation.graph import Graph
-from gpuflow.simulation.knowledge import Job, Knowledge
 from gpuflow.simulation.node import Node, Run
+from gpuflow.simulation.predictors import Informed, SimulatedTask
 from gpuflow.simulation.workload import Machine, Result, Work, Workload
 
 _NEVER = float("inf")
@@ -44,14 +44,14 @@ _IDLE_SHARE = 0.1
 
 class Simulator:
     def __init__(
-        self, workload: Workload, machines: Sequence[Machine], knowledge: Knowledge, policy: Policy | None = None
+        self, workload: Workload, machines: Sequence[Machine], predictor: Informed, policy: Policy | None = None
     ) -> None:
-        self._workload, self._knowledge, self._graph = workload, knowledge, Graph(workload)
-        self._placement, self._result = Placement(knowledge, policy), Result()
-        knowledge.connect(self._placement.sharing)
+        self._workload, self._predictor, self._graph = workload, predictor, Graph(workload)
+        self._placement, self._result = Placement(predictor, policy), Result()
+        predictor.connect(self._placement.sharing)
         self._nodes: dict[Worker, Node] = {}
         for machine in machines:
-            capacity_bytes = machine.capacity_bytes if knowledge.is_metered else _UNLIMITED_BYTES
+            capacity_bytes = machine.capacity_bytes if predictor.is_metered else _UNLIMITED_BYTES
             device = Device(machine.name, capacity_bytes, machine.backend, machine.host, machine.model, machine.soft)
             device.meters_tasks = device.meters_programs = machine.backend == "cuda"
             worker = Worker(machine.name, device, machine.threads)
@@ -110,19 +110,19 @@ class Simulator:
         for source in work.inputs:
             for node in self._holders.get(source, ()):
                 nearby_bytes[node.worker.id] = nearby_bytes.get(node.worker.id, 0) + source.output_bytes
-        job = Job(
+        task = SimulatedTask(
             work.key,
             work.kind,
             (0, work.rank, self._graph.position[work]),
             {source.key: source.output_bytes for source in work.inputs if source.output_bytes},
             nearby_bytes,
-            declared_bytes=self._knowledge.declared_bytes(work),
+            declared_bytes=self._predictor.declared_bytes(work),
             devices=work.devices,
             external=work.is_per_process,  # a live run would start a worker process for it
             has_dependents=self._graph.is_needed(work),
             work=work,
         )
-        self._placement.submit(job, self._now_s)
+        self._placement.submit(task, self._now_s)
         self._wake()
 
     def _decide(self) -> None:
@@ -144,20 +144,20 @@ class Simulator:
                     self._after(trip_s, self._end, self._runs[lease], "oom", error)
                 case Spill(worker, target_bytes, keep, thorough):
                     self._spill(self._nodes[worker], target_bytes, keep, thorough)
-                case Fail(Job(work=work), error):
+                case Fail(SimulatedTask(work=work), error):
                     self._fail(work, error)
         if (wanted_s := self._placement.next_decision_s) is not None:
             least_s = max(self._round_s, _IDLE_SHARE * (now_s - self._changed_s))
             self._round_due_s = min(self._round_due_s, max(wanted_s, now_s + least_s))
 
     def _send(self, lease: Lease) -> None:
-        assert isinstance(lease.task, Job)
+        assert isinstance(lease.task, SimulatedTask)
         node, work = self._nodes[lease.worker], lease.task.work
-        limit_bytes = lease.size_bytes if self._knowledge.is_metered and work.devices != 0 else _UNLIMITED_BYTES
+        limit_bytes = lease.size_bytes if self._predictor.is_metered and work.devices != 0 else _UNLIMITED_BYTES
         time_factor = node.machine.time_factor(work) if node.machine.time_factor else 1.0
         run = self._runs[lease] = Run(work, lease, node, limit_bytes, time_factor)
         missing_bytes = sum(source.output_bytes for source in work.inputs if source not in node.stored)
-        fetch_s = self._knowledge.transfer_s(missing_bytes) if missing_bytes else 0.0
+        fetch_s = self._predictor.transfer_s(missing_bytes) if missing_bytes else 0.0
         self._dispatched_s = max(self._dispatched_s + _DISPATCH_S, self._now_s)
         self._after(self._dispatched_s - self._now_s + self._workload.trip_s + fetch_s, self._arrive, run)
 
@@ -272,8 +272,8 @@ class Simulator:
         node.advance(now_s)
         node.leave(run, now_s)
         del self._runs[lease]
-        if self._knowledge.learns:
-            self._knowledge.observe(run.row(status, now_s), lease.worker.device.hardware)
+        if self._predictor.learns:
+            self._predictor.observe(run.row(status, now_s), lease.worker.device.hardware)
         self._placement.ended(lease, now_s, lease.work_s(now_s) if status == "ok" else None)
         if status == "ok":
             result.finished += 1
@@ -311,4 +311,4 @@ class Simulator:
             self._placement.spilled(node.worker, spillable, self._now_s)
             self._wake()
 
-        self._after(self._workload.trip_s + (self._knowledge.transfer_s(size_bytes) if size_bytes else 0.0), report)
+        self._after(self._workload.trip_s + (self._predictor.transfer_s(size_bytes) if size_bytes else 0.0), report)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuflow.placement import Policy
-from gpuflow.simulation import Exact, Knowledge, Learned, Machine, Phase, Simulator, Unmetered, Work, Workload
+from gpuflow.simulation import Exact, Informed, Learned, Machine, Phase, Simulator, Unmetered, Work, Workload
 from gpuflow.simulation.workload import no_slowdown
 
 MB = 10**6
@@ -15,9 +15,9 @@ def work(size_mb=1, duration_s=10.0, kind="kind", **fields):
     return Work(f"task-{next(_keys)}", kind, duration_s, [(0.0, size_mb * MB)], **fields)
 
 
-def simulate(works, knowledge, threads=8, devices=1, slowdown=no_slowdown, policy=None):
+def simulate(works, predictor, threads=8, devices=1, slowdown=no_slowdown, policy=None):
     machines = [Machine(str(number), 200 * MB, threads) for number in range(devices)]
-    return Simulator(Workload([Phase(works)], slowdown), machines, knowledge, policy).run()
+    return Simulator(Workload([Phase(works)], slowdown), machines, predictor, policy).run()
 
 
 def test_exact_sizes_pack_and_stock_threads_overflow():
@@ -82,8 +82,8 @@ def test_brief_peaks_finish_sooner_with_patterns_than_with_exact_sizes():
 def test_sixteen_threads_come_close_to_the_best_fixed_number_from_a_cold_start(slowdown):
     works = [work(duration_s=0.2 * noise) for noise in np.random.default_rng(0).lognormal(0, 0.05, 800)]
 
-    def makespan_s(knowledge, threads):
-        return simulate(works, knowledge, threads, slowdown=lambda kind, crowd: slowdown(crowd[kind])).makespan_s
+    def makespan_s(predictor, threads):
+        return simulate(works, predictor, threads, slowdown=lambda kind, crowd: slowdown(crowd[kind])).makespan_s
 
     assert min(makespan_s(Unmetered(), threads) for threads in (1, 2, 6, 16)) >= 0.9 * makespan_s(Learned(), 16)
 
@@ -95,6 +95,6 @@ def test_kinds_that_complement_each_other_are_learned_and_paired():
     def slowdown(kind, crowd):
         return 1.0 if sum(crowd.values()) == 1 else 1.1 if set(crowd) in ({"a", "b"}, {"c", "d"}) else 2.0
 
-    by_memory = simulate(works, Knowledge(), 2, 2, slowdown, Policy(learn_sharing=False))
+    by_memory = simulate(works, Informed(), 2, 2, slowdown, Policy(learn_sharing=False))
     learned = simulate(works, Learned(), 2, 2, slowdown)
     assert learned.makespan_s < 0.8 * by_memory.makespan_s and learned.wait_reasons["interference"]
