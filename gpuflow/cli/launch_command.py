@@ -52,10 +52,10 @@ def main(
     backend, margin_s = Settings.load(**given).backend, parse_seconds(margin, "--margin")
     job = SlurmJob.current()
 
-    from gpuflow.launch.job_run import Work, run_in_job
+    from gpuflow.launch.job_run import JobScript, run_in_job
     from gpuflow.launch.node import NodeOptions
 
-    work, options = Work.of(script, args, name), NodeOptions(backend, threads, interface, workers_per_device, mps)
+    work, options = JobScript.of(script, args, name), NodeOptions(backend, threads, interface, workers_per_device, mps)
     sys.exit(asyncio.run(run_in_job(job, work, given, options, protocol=protocol, margin_s=margin_s, say=_say)))
 
 

@@ -36,7 +36,7 @@ _PROGRAMS_END_S = 4
 
 
 @dataclass(frozen=True)
-class Work:
+class JobScript:
     """What the job is to run. It gets a process of its own, so that it can be stopped whatever it is doing."""
 
     argv: tuple[str, ...]
@@ -83,7 +83,7 @@ class _Stop:
 
 async def run_in_job(
     job: SlurmJob,
-    work: Work,
+    work: JobScript,
     given: Mapping[str, str],
     options: NodeOptions,
     *,
@@ -126,7 +126,7 @@ async def run_in_job(
         return stop.exit_code or exit_code
 
 
-async def _supervise(work: Work, variables: Mapping[str, str], cluster: JobCluster, stop: _Stop) -> int:
+async def _supervise(work: JobScript, variables: Mapping[str, str], cluster: JobCluster, stop: _Stop) -> int:
     grace_s = min(stop.margin_s / 3, _LONGEST_GRACE_S)
     # Ctrl-C's signal is the one on which Snakemake cancels its jobs, and a script runs its `finally` blocks.
     with ProcessTree(work.argv, env={**os.environ, **variables}, stop_signal=signal.SIGINT, grace_s=grace_s) as tree:

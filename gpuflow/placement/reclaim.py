@@ -157,12 +157,12 @@ class Reclaimer:
         if not holders and not others_could_leave:
             if waited_s < min(_GRACE * policy.patience_s, policy.stall_timeout_s) or policy.wait_for_capacity:
                 return None
-            return DoesNotFit(f"{describe_need(task, total_bytes)}, but {self._holdings(worker, holders)}")
+            return DoesNotFit(f"{describe_need(task, total_bytes)}, but {self._describe_usage(worker, holders)}")
         if waited_s < policy.stall_timeout_s:
             return None
         message = (
             f"{describe_need(task, total_bytes)} and nothing has moved for {format_seconds(waited_s)}: "
-            f"{self._holdings(worker, holders)}"
+            f"{self._describe_usage(worker, holders)}"
         )
         if holders and (waited_s < max(map(self._timeout_s, holders)) or self.anyone_works()):
             if (device.id, since_s) not in self._warned:
@@ -191,7 +191,7 @@ class Reclaimer:
     def _timeout_s(self, holder: Lease) -> float:
         return self._policy.stall_timeout_s * (_QUIET_HOLDER_FACTOR if holder.activity is Activity.IDLE else 1)
 
-    def _holdings(self, worker: Worker, holders: list[Lease]) -> str:
+    def _describe_usage(self, worker: Worker, holders: list[Lease]) -> str:
         device = worker.device
         largest = sorted(holders, key=lambda lease: -lease.size_bytes)[:_HOLDERS_NAMED]
         parts = [f"task {lease.task.key} holds {format_size(lease.size_bytes)}" for lease in largest]

@@ -11,7 +11,7 @@ from gpuflow.simulation.workload import Machine, Slowdown, Work
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class SimulatedAttempt:
     """One attempt."""
 
     work: Work
@@ -54,15 +54,15 @@ class Run:
 class Node:
     def __init__(self, machine: Machine, worker: Worker, slowdown: Slowdown) -> None:
         self.machine, self.worker, self._slowdown = machine, worker, slowdown
-        self.queued: deque[Run] = deque()
-        self.running: list[Run] = []
+        self.queued: deque[SimulatedAttempt] = deque()
+        self.running: list[SimulatedAttempt] = []
         #: The results on the device, least recently used first.
         self.stored: dict[Work, int] = {}
         self.stored_bytes = 0
         #: By running tasks and their inputs, which no spill can move.
         self.pinned_bytes = 0
         #: Its next event. Any other in the simulator's heap is void.
-        self.planned: tuple[float, Run] | None = None
+        self.planned: tuple[float, SimulatedAttempt] | None = None
         self._users: Counter[Work] = Counter()
         self._advanced_s = 0.0
 
@@ -77,37 +77,37 @@ class Node:
 
     def set_paces(self) -> None:
         """Call it after `advance`, whenever a task has started, stopped, blocked or been let go."""
-        crowd: dict[str, int] = {}
+        tenants: dict[str, int] = {}
         for run in self.running:
             if run.blocked_at_s is None and run.work.devices != 0:
-                crowd[run.work.kind] = crowd.get(run.work.kind, 0) + 1
-        slowdowns = {kind: self._slowdown(kind, crowd) for kind in crowd}
+                tenants[run.work.kind] = tenants.get(run.work.kind, 0) + 1
+        slowdowns = {kind: self._slowdown(kind, tenants) for kind in tenants}
         for run in self.running:
             is_blocked = run.blocked_at_s is not None
             run.pace = 0.0 if is_blocked else 1 / (run.time_factor * slowdowns.get(run.work.kind, 1.0))
 
-    def next_due(self) -> tuple[float, Run | None]:
+    def next_due(self) -> tuple[float, SimulatedAttempt | None]:
         first_s, first = float("inf"), None
         for run in self.running:
             if run.pace and (left_s := (run.target_s - run.done_s) / run.pace) < first_s:
                 first_s, first = left_s, run
         return self._advanced_s + max(first_s, 0.0), first
 
-    def enter(self, run: Run, now_s: float) -> None:
+    def enter(self, run: SimulatedAttempt, now_s: float) -> None:
         run.started_s = now_s
         self.running.append(run)
         for source in run.work.inputs:
             self._users[source] += 1
             self.pinned_bytes += source.output_bytes * (self._users[source] == 1)
 
-    def hold(self, run: Run, size_bytes: int) -> None:
+    def hold(self, run: SimulatedAttempt, size_bytes: int) -> None:
         """The task takes its next step."""
         usage = run.work.usage
         self.pinned_bytes += size_bytes - run.held_bytes
         run.held_bytes, run.next_step = size_bytes, run.next_step + 1
         run.target_s = usage[run.next_step][0] if run.next_step < len(usage) else run.work.duration_s
 
-    def leave(self, run: Run, now_s: float) -> None:
+    def leave(self, run: SimulatedAttempt, now_s: float) -> None:
         self.pinned_bytes -= run.held_bytes
         self.running.remove(run)
         for source in run.work.inputs:

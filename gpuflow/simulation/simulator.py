@@ -26,7 +26,7 @@ from gpuflow.placement import (
 )
 from gpuflow.records import MemoryScope
 from gpuflow.simulation.graph import Graph
-from gpuflow.simulation.node import Node, Run
+from gpuflow.simulation.node import Node, SimulatedAttempt
 from gpuflow.simulation.predictors import Informed, SimulatedTask
 from gpuflow.simulation.workload import Machine, Result, Work, Workload
 
@@ -57,7 +57,7 @@ class Simulator:
             worker = Worker(machine.name, device, machine.threads)
             self._placement.add_worker(worker)
             self._nodes[worker] = Node(machine, worker, workload.slowdown)
-        self._runs: dict[Lease, Run] = {}
+        self._runs: dict[Lease, SimulatedAttempt] = {}
         #: The nodes that have each result, on the device or spilled.
         self._holders: dict[Work, dict[Node, None]] = defaultdict(dict)
         self._phases = iter(workload.phases)
@@ -155,7 +155,7 @@ class Simulator:
         node, work = self._nodes[lease.worker], lease.task.work
         limit_bytes = lease.size_bytes if self._predictor.is_metered and work.devices != 0 else _UNLIMITED_BYTES
         time_factor = node.machine.time_factor(work) if node.machine.time_factor else 1.0
-        run = self._runs[lease] = Run(work, lease, node, limit_bytes, time_factor)
+        run = self._runs[lease] = SimulatedAttempt(work, lease, node, limit_bytes, time_factor)
         missing_bytes = sum(source.output_bytes for source in work.inputs if source not in node.stored)
         fetch_s = self._predictor.transfer_s(missing_bytes) if missing_bytes else 0.0
         self._dispatched_s = max(self._dispatched_s + _DISPATCH_S, self._now_s)
@@ -184,7 +184,7 @@ class Simulator:
 
     # The workers
 
-    def _arrive(self, run: Run) -> None:
+    def _arrive(self, run: SimulatedAttempt) -> None:
         if run.lease in self._runs:
             run.node.queued.append(run)
             run.node.advance(self._now_s)
@@ -212,7 +212,7 @@ class Simulator:
         if run:
             self._after(due_s - self._now_s, self._reach, node, node.planned)
 
-    def _reach(self, node: Node, plan: tuple[float, Run]) -> None:
+    def _reach(self, node: Node, plan: tuple[float, SimulatedAttempt]) -> None:
         """A task has come to its next allocation, or to its end."""
         if plan is not node.planned:
             return
@@ -236,7 +236,7 @@ class Simulator:
             self._placement.observed(run.lease, Activity.BUSY, size_bytes, self._now_s)
             self._end(run, "oom", self._placement.out_of_memory(run.lease, "the device refused an allocation"))
 
-    def _hold(self, run: Run, size_bytes: int) -> None:
+    def _hold(self, run: SimulatedAttempt, size_bytes: int) -> None:
         node, result = run.node, self._result
         node.hold(run, size_bytes)
         result.peak_bytes = max(result.peak_bytes, node.pinned_bytes)
@@ -244,7 +244,7 @@ class Simulator:
             run.has_overflowed, result.overflows = True, result.overflows + 1
         self._plan(node)
 
-    def _grow(self, run: Run, limit_bytes: int) -> None:
+    def _grow(self, run: SimulatedAttempt, limit_bytes: int) -> None:
         assert run.blocked_at_s is not None
         run.node.advance(self._now_s)
         run.stalled_s += self._now_s - run.blocked_at_s
@@ -252,14 +252,14 @@ class Simulator:
         self._result.growths += 1
         self._carry_on(run.node)
 
-    def _trim(self, run: Run, floor_bytes: int) -> None:
+    def _trim(self, run: SimulatedAttempt, floor_bytes: int) -> None:
         if run.lease in self._runs:
             before_bytes, run.limit_bytes = run.limit_bytes, max(run.held_bytes, min(floor_bytes, run.limit_bytes))
             self._placement.trimmed(run.lease, run.limit_bytes if run.blocked_at_s is None else None)
             if run.limit_bytes < before_bytes:
                 self._wake()
 
-    def _revoke(self, run: Run) -> None:
+    def _revoke(self, run: SimulatedAttempt) -> None:
         if run.started_s is None:
             if run in run.node.queued:
                 run.node.queued.remove(run)
@@ -267,7 +267,7 @@ class Simulator:
             self._placement.ended(run.lease, self._now_s)
             self._make_ready(run.work)
 
-    def _end(self, run: Run, status: str, error: Exception | None = None) -> None:
+    def _end(self, run: SimulatedAttempt, status: str, error: Exception | None = None) -> None:
         node, work, lease, now_s, result = run.node, run.work, run.lease, self._now_s, self._result
         node.advance(now_s)
         node.leave(run, now_s)

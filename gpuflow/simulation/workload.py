@@ -51,7 +51,7 @@ class Phase:
     pause_s: float = 0.0
 
 
-def no_slowdown(kind: str, crowd: Mapping[str, int]) -> float:
+def no_slowdown(kind: str, tenants: Mapping[str, int]) -> float:
     return 1.0
 
 
