@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from gpuflow.analysis.columns import floats
+from gpuflow.analysis.loader import RecordedRun
 from gpuflow.errors import InputError
 from gpuflow.models.interference import crowding_exponent, is_measurable
 from gpuflow.records import Row, json_object, known_members
 from gpuflow.simulation.workload import Machine, Phase, Work, Workload
-from gpuflow.store import read
 from gpuflow.store.layout import StorePath
 
 #: Each becomes several Python objects, and takes a few hundred microseconds to simulate under each policy.
@@ -42,7 +42,9 @@ DEFAULT_THREADS = 8
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedWorkload:
+    """What a simulation takes from a run."""
+
     run_id: str
     workload: Workload
     #: Empty for an import.
@@ -57,15 +59,16 @@ class Recording:
     caveats: list[str]
 
 
-def load_recording(store: StorePath, run_id: str) -> Recording:
-    if (count := len(read(store, run=run_id, columns=["run_id"]))) > MOST_ATTEMPTS:
+def load_recording(store: StorePath, run_id: str) -> RecordedWorkload:
+    run = RecordedRun(store, run_id)
+    if (count := len(run.read("attempts", ["run_id"]))) > MOST_ATTEMPTS:
         raise InputError(f"run {run_id} has {count:,} attempts; at most {MOST_ATTEMPTS:,} can be simulated")
-    attempts = list(_rows(read(store, run=run_id, columns=_COLUMNS)))
+    attempts = list(_rows(run.read("attempts", _COLUMNS)))
     rows = [row for row in attempts if row["status"] in _REPLAYED and row["duration_s"] is not None]
     if not rows:
         raise InputError(f"run {run_id} has no finished attempt with a run time, so there is nothing to simulate")
     rows = _in_order_of_start(rows)
-    machines = _machines(store, run_id)
+    machines = _machines(run)
     exponents, is_slowdown_known = _exponents(rows)
     works = _works(rows, exponents, {machine.name: machine.model for machine in machines})
 
@@ -86,13 +89,12 @@ def load_recording(store: StorePath, run_id: str) -> Recording:
     if count := sum(work.submitted_s > max(1.0, 0.1 * (makespan_s or 0.0)) for work in works.values()):
         caveats.append(f"Tasks that were submitted in mid-run come no sooner on faster hardware: {count:,}.")
     backend = machines[0].backend if machines else Counter(row["backend"] for row in rows).most_common(1)[0][0]
-    return Recording(run_id, workload, machines, backend or "host", rows, makespan_s, exponents, caveats)
+    return RecordedWorkload(run_id, workload, machines, backend or "host", rows, makespan_s, exponents, caveats)
 
 
 def _rows(table: pa.Table) -> Iterator[Row]:
     for name in ("ready_at", "started_at", "ended_at"):
-        seconds = table[name].cast(pa.int64()).cast(pa.float64(), safe=False)
-        table = table.set_column(table.column_names.index(name), name, pc.divide(seconds, 1e6))
+        table = table.set_column(table.column_names.index(name), name, pa.array(floats(table[name]), from_pandas=True))
     for batch in table.to_batches(4096):
         for row in batch.to_pylist():
             row["key"] = row["key"] or row["attempt_id"]
@@ -135,32 +137,33 @@ def _staircase(points: Sequence[Row], peak_bytes: int, duration_s: float) -> lis
     return steps if any(size == peak_bytes for _, size in steps) else [(0.0, peak_bytes)]
 
 
-def _machines(store: StorePath, run_id: str) -> list[Machine]:
-    """A device has the most threads that its workers ever had together."""
-    threads_of: dict[str, int] = {}
-    present: Counter[str] = Counter()
-    most: Counter[str] = Counter()
-    events = read(store, "events", run=run_id, columns=["time", "event", "worker", "device_id", "extra"])
-    for event in events.sort_by("time").to_pylist():
-        if event["event"] == "worker_joined":
-            threads_of[event["worker"]] = json_object(event["extra"]).get("threads") or DEFAULT_THREADS
-            present[event["device_id"]] += threads_of[event["worker"]]
-            most[event["device_id"]] = max(most[event["device_id"]], present[event["device_id"]])
-        elif event["event"] == "worker_left":
-            present[event["device_id"]] -= threads_of.pop(event["worker"], 0)
+def _machines(run: RecordedRun) -> list[Machine]:
     return [
         Machine(
             row["device_id"],
             row["capacity_bytes"],
-            most[row["device_id"]] or DEFAULT_THREADS,
+            _most_threads(run.worker_events.get(row["device_id"], [])) or DEFAULT_THREADS,
             row["backend"] or "host",
             row["model"],
             row["host"] or "",
             bool(json_object(row["extra"]).get("soft")),
         )
-        for row in read(store, "devices", run=run_id).to_pylist()
+        for row in run.read("devices").to_pylist()
         if row["device_id"] and row["capacity_bytes"]
     ]
+
+
+def _most_threads(events: Sequence[Row]) -> int:
+    """That a device's workers ever had together."""
+    threads_of: dict[str, int] = {}
+    most = 0
+    for event in events:
+        if event["event"] == "worker_joined":
+            threads_of[event["worker"]] = json_object(event["extra"]).get("threads") or DEFAULT_THREADS
+            most = max(most, sum(threads_of.values()))
+        else:
+            threads_of.pop(event["worker"], None)
+    return most
 
 
 def _exponents(rows: list[Row]) -> tuple[dict[str, float], bool]:
