@@ -1,6 +1,16 @@
 """Devices: discovery, telemetry and meters. Importing this package imports no array library."""
 
-from gpuflow.devices.contract import Aborted, Backend, DeviceInfo, Effort, Gate, Measurement, Meter, Reading
+from gpuflow.devices.contract import (
+    Aborted,
+    Backend,
+    DeviceInfo,
+    Effort,
+    Gate,
+    Measurement,
+    Meter,
+    ProgramMeter,
+    Telemetry,
+)
 from gpuflow.devices.diagnosis import diagnose
 from gpuflow.devices.discovery import process_memory_bytes, visible_gpus
 from gpuflow.devices.energy import EnergyAccount
@@ -16,7 +26,8 @@ __all__ = [
     "Gate",
     "Measurement",
     "Meter",
-    "Reading",
+    "ProgramMeter",
+    "Telemetry",
     "diagnose",
     "looks_out_of_memory",
     "may_be_out_of_memory",

@@ -23,7 +23,7 @@
 #define PAGE_BYTES 4096
 #define HUGE_PAGES_FROM_BYTES (4 << 20)
 
-enum { RETRY, OVERDRAW, REFUSE }; /* metering.Verdict */
+enum { RETRY, OVERDRAW, REFUSE }; /* metering.LimitAction */
 
 typedef struct {
     double start_s, length_s;
@@ -141,17 +141,17 @@ static long ask(Account *self, int64_t bytes, bool can_refuse) {
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    long verdict = can_refuse ? REFUSE : OVERDRAW;
+    long action = can_refuse ? REFUSE : OVERDRAW;
     PyObject *answer = PyObject_CallFunction(self->at_limit, "LO", (long long)bytes, can_refuse ? Py_True : Py_False);
     if (answer) {
-        verdict = PyLong_AsLong(answer);
+        action = PyLong_AsLong(answer);
         Py_DECREF(answer);
     } else {
         redirect_error(self);
     }
     PyErr_Restore(type, value, traceback);
     PyGILState_Release(gil);
-    return verdict;
+    return action;
 }
 
 /* The handler travels with copies of the task's context, even to the event loop, so other threads must not block. */
@@ -160,20 +160,20 @@ static bool may_block(const Account *self) {
 }
 
 static bool reserve(Account *self, int64_t bytes, bool can_refuse) {
-    long verdict = RETRY;
+    long action = RETRY;
     lock(self);
-    while (verdict == RETRY && self->live + bytes > self->limit && may_block(self)) {
+    while (action == RETRY && self->live + bytes > self->limit && may_block(self)) {
         self->is_asking = true;
         self->asked_at_s = now_s();
         unlock(self);
-        verdict = ask(self, bytes, can_refuse);
+        action = ask(self, bytes, can_refuse);
         lock(self);
         self->is_asking = false;
         self->origin_s += now_s() - self->asked_at_s;
     }
-    if (verdict != REFUSE) add_live(self, bytes);
+    if (action != REFUSE) add_live(self, bytes);
     unlock(self);
-    return verdict != REFUSE;
+    return action != REFUSE;
 }
 
 /* ---- NumPy's allocator interface ---- */

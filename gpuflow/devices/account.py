@@ -8,7 +8,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from gpuflow.devices.metering import AtLimit, Verdict
+from gpuflow.devices.metering import AtLimit, LimitAction
 
 #: With the open step, `records.MAX_USAGE_POINTS`.
 _MAX_STEPS = 63
@@ -74,7 +74,7 @@ class UsageCurve:
         self._steps.append(step)
 
 
-class Books:
+class AllocationTracker:
     """What the accounts of one back end share. Entering it takes its lock and brings it up to date.
 
     A block can die inside any allocation of any thread, so its finaliser takes no lock: it leaves a note, and whoever
@@ -90,7 +90,7 @@ class Books:
         self._serials = itertools.count()
         self._lock = threading.RLock()
 
-    def __enter__(self) -> "Books":
+    def __enter__(self) -> "AllocationTracker":
         self._lock.acquire()
         try:
             while self._freed:
@@ -118,12 +118,12 @@ class Books:
 class PythonAccount:
     """An `Account` that an allocator feeds: `reserve`, and then `confirm` or `cancel`."""
 
-    def __init__(self, limit_bytes: int, books: Books) -> None:
+    def __init__(self, limit_bytes: int, tracker: AllocationTracker) -> None:
         self.limit_bytes = limit_bytes
         self.peak_bytes = 0
         self.overdrawn_bytes = 0
         self.block_count = 0
-        self.books = books
+        self.tracker = tracker
         self._live_bytes = 0
         self._curve = UsageCurve()
         self._at_limit: AtLimit | None = None
@@ -133,7 +133,7 @@ class PythonAccount:
 
     @property
     def live_bytes(self) -> int:
-        with self.books:
+        with self.tracker:
             return self._total_bytes()
 
     def enter(self, at_limit: AtLimit, /) -> None:
@@ -141,43 +141,47 @@ class PythonAccount:
         self._at_limit = at_limit
 
     def leave(self) -> None:
-        with self.books:
+        with self.tracker:
             self._at_limit = None
 
     def set_limit(self, limit_bytes: int, /) -> int:
-        with self.books:
+        with self.tracker:
             self.limit_bytes = max(limit_bytes, self._total_bytes())
             return self.limit_bytes
 
     def close(self) -> list[tuple[float, int]]:
-        with self.books:
+        with self.tracker:
             if not self._is_closed:
-                self.books.resident_bytes += self._live_bytes
+                self.tracker.resident_bytes += self._live_bytes
             self._is_closed = True
             return self._curve.points()
 
     def reserve(self, size_bytes: int) -> bool:
         """Whether the allocation may go ahead. Between `enter` and `leave`, only the task's thread calls this."""
-        verdict = None
-        while verdict != Verdict.REFUSE:
-            with self.books:
+        action = None
+        while action != LimitAction.REFUSE:
+            with self.tracker:
                 at_limit = self._at_limit if self._asked_at_s is None else None
-                if self._total_bytes() + size_bytes <= self.limit_bytes or not at_limit or verdict == Verdict.OVERDRAW:
+                if (
+                    self._total_bytes() + size_bytes <= self.limit_bytes
+                    or not at_limit
+                    or action == LimitAction.OVERDRAW
+                ):
                     self._add(size_bytes)
                     return True
                 asked_at_s = self._asked_at_s = time.monotonic()
             try:
-                verdict = at_limit(size_bytes, True)
+                action = at_limit(size_bytes, True)
             finally:
-                with self.books:
+                with self.tracker:
                     self._origin_s += time.monotonic() - asked_at_s
                     self._asked_at_s = None
         return False
 
     def confirm(self, block: object, size_bytes: int) -> None:
         """The reserved bytes are held until `block` dies."""
-        with self.books:
-            self.books._watch(block, self, size_bytes)
+        with self.tracker:
+            self.tracker._watch(block, self, size_bytes)
             self.block_count += 1
             total_bytes = self._total_bytes()
             if total_bytes > self.peak_bytes:
@@ -187,7 +191,7 @@ class PythonAccount:
             self._note(time.monotonic())
 
     def cancel(self, size_bytes: int) -> None:
-        with self.books:
+        with self.tracker:
             self._add(-size_bytes)
 
     def _total_bytes(self) -> int:
@@ -197,7 +201,7 @@ class PythonAccount:
     def _add(self, size_bytes: int) -> None:
         self._live_bytes += size_bytes
         if self._is_closed:
-            self.books.resident_bytes += size_bytes
+            self.tracker.resident_bytes += size_bytes
 
     def _note(self, at_s: float) -> None:
         if self._at_limit is not None:

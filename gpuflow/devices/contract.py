@@ -1,15 +1,13 @@
 """What a back end gives a worker. `host` and `cuda` both keep this contract."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from gpuflow.records import MemoryScope
-
-if TYPE_CHECKING:
-    from gpuflow.devices.programs import ProgramMeter
 
 T = TypeVar("T")
 
@@ -65,7 +63,7 @@ class DeviceInfo:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Telemetry:
     """A device's telemetry at one moment. None is unknown."""
 
     #: Free on the whole device, whoever holds the rest.
@@ -128,6 +126,18 @@ class Meter(Protocol):
         """Move what is still live to the back end's resident bytes. Called once, after `run`, off the task's thread."""
 
 
+class ProgramMeter(Meter, Protocol):
+    """The meter of an external program and its whole process tree."""
+
+    #: Set when the program must be stopped.
+    aborted: threading.Event
+
+    def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The program's, given what it would have without the meter."""
+
+    def sample(self, pids: Collection[int], ram_bytes: int | None) -> None: ...
+
+
 class Backend(Protocol):
     """One worker's hold on its device."""
 
@@ -141,7 +151,7 @@ class Backend(Protocol):
     def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False) -> Meter:
         """The task that has the process's slot is charged for whatever no other task's own thread allocates."""
 
-    def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> "ProgramMeter": ...
+    def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter: ...
 
     def exempt_thread(self) -> None:
         """What the calling thread allocates from now on is the worker's, and no task's."""
@@ -164,7 +174,7 @@ class Backend(Protocol):
     def release_caches(self, effort: Effort = Effort.EVERYTHING) -> None:
         """Give back to the device what allocators and libraries hold but do not use. May be slow."""
 
-    def read(self) -> Reading:
+    def read(self) -> Telemetry:
         """Never raises: a failing counter warns once and reads as None."""
 
     def is_out_of_memory(self, error: BaseException) -> bool: ...

@@ -9,7 +9,8 @@ from gpuflow.devices import nvml
 from gpuflow.devices.discovery import find_gpus, process_memory_bytes
 from gpuflow.devices.driver import installation
 from gpuflow.devices.driver.accounts import loaded_meter
-from gpuflow.devices.opening import INSTALL_ADVICE, first_line, open_backend
+from gpuflow.devices.faults import first_line
+from gpuflow.devices.opening import INSTALL_ADVICE, open_backend
 from gpuflow.errors import DeviceError
 from gpuflow.settings import Settings
 from gpuflow.units import format_size

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 
@@ -17,6 +18,17 @@ HOST_ADVICE = 'to run without a GPU, choose the back end "host"'
 #: How people and schedulers write "no GPU" in `CUDA_VISIBLE_DEVICES`.
 _NO_DEVICES = frozenset({"", "nodevfiles", "none", "void"})
 _SLURM_GRANTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+#: What names a job under Slurm, PBS, LSF, Grid Engine, OAR and HTCondor. The jobs of an array may share an id.
+_JOB_VARIABLES = (
+    "SLURM_JOB_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "LSB_JOBINDEX",
+    "JOB_ID",
+    "SGE_TASK_ID",
+    "OAR_JOB_ID",
+    "_CONDOR_SLOT",
+)
 
 
 def visible_gpus() -> list[str]:
@@ -45,6 +57,18 @@ def find_gpus() -> list[Gpu]:
         present = ", ".join(gpu.uuid for gpu in able_to_compute(cards)) or "no GPU or MIG instance that can compute"
         raise DeviceError(f"{prefix}this machine has {present}; {HOST_ADVICE}")
     return gpus
+
+
+def current_allocation() -> str:
+    """A name that two processes of a host share if a program started by either may use the other's device.
+
+    They must be in one batch job, and be able to open the same cards: a job step or a container may be confined to
+    fewer. `CUDA_VISIBLE_DEVICES` does not count, since each program is given its own.
+    """
+    parts = [f"{name}={os.environ[name]}" for name in _JOB_VARIABLES if name in os.environ]
+    with suppress(DeviceError):
+        parts += sorted(card.uuid for card in nvml.cards())
+    return " ".join(parts)
 
 
 def process_memory_bytes(device_ids: Iterable[str], pids: Collection[int]) -> int | None:

@@ -86,7 +86,7 @@ class EnergyAccount:
         for start_s, end_s, _ in spans:
             changes[start_s] += 1
             changes[end_s] -= 1
-        # Up to each moment: the seconds that one attempt running throughout would be charged, and those with company.
+        # Up to each moment: the seconds that an attempt running throughout would be charged, and those that it shared.
         moments = sorted(changes)
         charged_s, shared_s = dict.fromkeys(moments[:1], 0.0), dict.fromkeys(moments[:1], 0.0)
         count, busy_s = 0, 0.0

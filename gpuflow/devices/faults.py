@@ -63,6 +63,10 @@ def may_be_out_of_memory(error: BaseException) -> bool:
     return any(isinstance(link, MemoryError) or may_look_out_of_memory(_describe(link)) for link in _chain(error))
 
 
+def first_line(error: BaseException) -> str:
+    return next((line.strip() for line in str(error).splitlines() if line.strip(" =")), type(error).__name__)
+
+
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """The error and those that it was raised from."""
     seen = set()

@@ -15,11 +15,11 @@ from dask.system import CPU_COUNT
 from numpy._core.multiarray import get_handler_name  # type: ignore[attr-defined, unused-ignore]
 
 from gpuflow.devices import faults
-from gpuflow.devices.account import Books, PythonAccount
-from gpuflow.devices.allocation import current_allocation
-from gpuflow.devices.contract import DeviceInfo, Effort, Gate, Meter, Reading
+from gpuflow.devices.account import AllocationTracker, PythonAccount
+from gpuflow.devices.contract import DeviceInfo, Effort, Gate, Meter, ProgramMeter, Telemetry
+from gpuflow.devices.discovery import current_allocation
 from gpuflow.devices.metering import UNLIMITED_BYTES, Account, AccountMeter
-from gpuflow.devices.programs import ProgramMeter
+from gpuflow.devices.programs import SampledProgramMeter
 from gpuflow.devices.residents import Buffer, Footprint, Residents, distinct_bytes
 from gpuflow.devices.walking import library_of
 
@@ -31,6 +31,7 @@ except ImportError:
 NO_EXTENSION = "gpuflow's C extension is not built, so NumPy's memory is neither measured nor limited"
 BUILD_ADVICE = "reinstall gpuflow where a C compiler and Python's headers are present"
 
+#: Ends a chain of bases that runs in a circle.
 _MAX_BASES = 32
 _backend_numbers = itertools.count()
 
@@ -63,12 +64,12 @@ class HostBackend:
         if limit_bytes is None:
             limit_bytes = UNLIMITED_BYTES
         if NumpyAccount is None:
-            return AccountMeter(PythonAccount(limit_bytes, Books()), gate, None)
+            return AccountMeter(PythonAccount(limit_bytes, AllocationTracker()), gate, None)
         account = NumpyAccount(limit_bytes, self._handler_name, self._metered_resident_bytes)
         return AccountMeter(account, gate, self.device.peak_method)
 
     def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter:
-        return ProgramMeter(limit_bytes)
+        return SampledProgramMeter(limit_bytes)
 
     def exempt_thread(self) -> None:
         """Only a task's own thread is charged."""
@@ -90,9 +91,9 @@ class HostBackend:
         if effort is Effort.EVERYTHING:
             gc.collect()
 
-    def read(self) -> Reading:
+    def read(self) -> Telemetry:
         """A host device is a budget, not hardware, so it has no telemetry."""
-        return Reading()
+        return Telemetry()
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return faults.is_out_of_memory(error)

@@ -12,10 +12,12 @@ from typing import Protocol, TypeAlias
 from gpuflow.devices.contract import Aborted, Gate, Measurement, T
 from gpuflow.records import MemoryScope
 
+#: Sums of it still fit the 64 bits of the meters in C.
 UNLIMITED_BYTES = 2**62
 
 #: A task that is refused this often, without asking for less, is in a retry loop that keeps its memory.
 _MAX_REFUSALS = 3
+#: An abort that an import holds up is tried again this often, which is soon enough and costs nothing.
 _ABORT_RETRY_S = 0.05
 
 _raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
@@ -24,14 +26,14 @@ _raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_obj
 _NO_EXCEPTION: "ctypes.py_object[object]" = ctypes.py_object()
 
 
-class Verdict(IntEnum):
+class LimitAction(IntEnum):
     RETRY = 0
     OVERDRAW = 1
     REFUSE = 2
 
 
 #: Given the bytes of an allocation that would pass the limit, and whether its caller survives a refusal.
-AtLimit: TypeAlias = Callable[[int, bool], Verdict]
+AtLimit: TypeAlias = Callable[[int, bool], LimitAction]
 
 
 class Account(Protocol):
@@ -149,10 +151,10 @@ class AccountMeter:
         was_cut_short = self._is_aborted or self._refusals > 0
         return Measurement(account.peak_bytes, self._peak_method, was_cut_short, account.overdrawn_bytes, usage)
 
-    def _at_limit(self, size_bytes: int, can_refuse: bool) -> Verdict:
+    def _at_limit(self, size_bytes: int, can_refuse: bool) -> LimitAction:
         # Whoever could grant the memory may need the module's import lock first.
         if _is_importing(sys._getframe()):
-            return Verdict.OVERDRAW
+            return LimitAction.OVERDRAW
         was_interruptible = self._is_interruptible
         try:
             # An abort that landed inside the gate could leave the gate's own state half changed.
@@ -167,7 +169,7 @@ class AccountMeter:
                 self._is_aborted = True
         if self._is_aborted:
             raise Aborted
-        return Verdict.RETRY if has_room else Verdict.REFUSE
+        return LimitAction.RETRY if has_room else LimitAction.REFUSE
 
     def _make_room(self, size_bytes: int) -> bool:
         asked_bytes = self.live_bytes + size_bytes

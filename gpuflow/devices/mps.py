@@ -22,8 +22,11 @@ LOG_VARIABLE = "CUDA_MPS_LOG_DIRECTORY"
 #: It goes to the keeper's whole process tree, in which the others ignore it and so can be ended in order.
 STOP_SIGNAL = signal.SIGURG
 
+#: NVIDIA's default.
 _DEFAULT_PIPE_FOLDER = "/tmp/nvidia-mps"
+#: A daemon answers at once, and one that hangs must not keep a cluster from closing.
 _ANSWER_TIMEOUT_S = 5.0
+#: Of the end of a log: enough for the cause, and still a readable error.
 _QUOTED_BYTES = 1000
 
 

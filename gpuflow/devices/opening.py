@@ -5,6 +5,7 @@ from importlib import import_module
 
 from gpuflow.devices.contract import Backend
 from gpuflow.devices.discovery import HOST_ADVICE, find_gpus
+from gpuflow.devices.faults import first_line
 from gpuflow.errors import DeviceError
 
 INSTALL_ADVICE = "install gpuflow[cu12] or gpuflow[cu13], whichever suits the driver"
@@ -61,7 +62,3 @@ def start_cuda() -> None:
         cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
         raise DeviceError(f"a GPU is visible, but CUDA cannot use it ({first_line(error)}); {HOST_ADVICE}") from None
-
-
-def first_line(error: BaseException) -> str:
-    return next((line.strip() for line in str(error).splitlines() if line.strip(" =")), type(error).__name__)

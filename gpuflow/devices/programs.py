@@ -1,28 +1,29 @@
-"""The meter of an external program and its whole process tree."""
+"""The meters of external programs: sampled, or limited by the driver meter."""
 
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuflow.devices.account import UsageCurve
-from gpuflow.devices.contract import Gate, Measurement, T
+from gpuflow.devices.contract import Gate, Measurement, ProgramMeter, T
 from gpuflow.devices.discovery import process_memory_bytes
 from gpuflow.devices.driver.accounts import ACCOUNT_VARIABLE, PEAK_METHOD, DriverAccount
 from gpuflow.devices.driver.installation import Installation
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope
 
+__all__ = ["SAMPLED_METHOD", "MeteredGpuProgramMeter", "ProgramMeter", "SampledGpuProgramMeter", "SampledProgramMeter"]
+
 SAMPLED_METHOD = "nvml_process"
 
 
-class ProgramMeter:
-    """A `Meter` that only samples: the program's RAM, where that is the device's memory. It can refuse nothing."""
+class SampledProgramMeter:
+    """It samples the program's RAM, where that is the device's memory. It can refuse nothing."""
 
     _method = "process_tree_pss"
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._first_limit_bytes = self.limit_bytes = UNLIMITED_BYTES if limit_bytes is None else limit_bytes
-        #: Set when the program must be stopped.
         self.aborted = threading.Event()
         self._sampled_bytes = 0
         self._most_sampled_bytes: int | None = None
@@ -42,8 +43,8 @@ class ProgramMeter:
         return MemoryScope.UNKNOWN
 
     def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """The program's, given what it would have without the meter."""
-        return dict(environment)
+        """The worker's own account would charge the program to whichever task runs there, and hold it at that limit."""
+        return {name: value for name, value in environment.items() if name != ACCOUNT_VARIABLE}
 
     def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
         self._note(ram_bytes)
@@ -71,7 +72,7 @@ class ProgramMeter:
             self._curve.move(time.monotonic() - self._began_s, size_bytes)
 
 
-class SampledGpuProgramMeter(ProgramMeter):
+class SampledGpuProgramMeter(SampledProgramMeter):
     _method = SAMPLED_METHOD
 
     def __init__(self, limit_bytes: int | None, device_ids: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 
+# As in linux/prctl.h.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_REQUESTS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -48,10 +49,10 @@ class Descendants:
                     parent = int(stat.read().rpartition(b")")[2].split()[1])
             except (OSError, IndexError):
                 return None
-            verdict = parent == self._root or (parent > 1 and self._descends(parent))
-            if verdict is None:
+            action = parent == self._root or (parent > 1 and self._descends(parent))
+            if action is None:
                 return None
-            self._is_member[pid] = verdict
+            self._is_member[pid] = action
         return self._is_member[pid]
 
 

@@ -16,6 +16,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.launch.script import Script, keep_script_out_of_workers, run_script
 from gpuflow.settings import Settings
 
+#: After it the last figures serve, since a busy scheduler must not hold up the summary.
 _REFRESH_TIMEOUT_S = 5
 
 

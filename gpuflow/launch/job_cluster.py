@@ -23,9 +23,11 @@ from gpuflow.launch.local import LOOPBACK
 from gpuflow.launch.node import TOPIC, NodeOptions
 from gpuflow.launch.slurm_job import SlurmJob, step_environment
 
+#: Too short for anyone to notice in a job.
 _POLL_S = 0.1
 #: A hundred nodes that import from one parallel file system can take minutes.
 _START_TIMEOUT_S = 600
+#: A nanny's own patience with its worker.
 _WORKERS_EXIT_S = 5
 
 

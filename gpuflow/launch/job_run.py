@@ -28,11 +28,13 @@ from gpuflow.store import StoreWriter
 #: As `timeout` has it.
 WALLTIME_EXIT_CODE = 124
 
+#: Too short for anyone to notice in a job.
 _POLL_S = 0.1
 #: An administrator may shorten a job's limit. Asking more often would burden Slurm's controller.
 _ASK_SLURM_EVERY_S = 600
 #: Slurm's SIGKILL follows its SIGTERM by 30 s at most sites.
 _LONGEST_GRACE_S = 15
+#: Twice what a cancelled program is given before it is killed.
 _PROGRAMS_END_S = 4
 
 

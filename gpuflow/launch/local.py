@@ -25,6 +25,7 @@ THREADS_PER_DEVICE = 8
 
 LOOPBACK = "127.0.0.1"
 
+#: Many workers that import CUDA libraries from a parallel file system can take minutes.
 _START_TIMEOUT_S = 300
 #: With any of these, dask-cuda has RMM take memory, and so a context, as a worker starts.
 _RMM_POOL_OPTIONS = ("rmm_pool_size", "rmm_async", "rmm_managed_memory")

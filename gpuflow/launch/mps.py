@@ -13,9 +13,11 @@ from gpuflow.devices.driver.installation import folders_without_meter
 from gpuflow.devices.processes import Output, ProcessTree
 from gpuflow.errors import DeviceError
 
+#: The daemon starts the driver on every card, which takes seconds each without persistence mode.
 _START_TIMEOUT_S = 30.0
 #: Ending its clients and the daemon may take this long before they are killed.
 _GRACE_S = 15.0
+#: Too short for anyone to notice at the start or the end.
 _POLL_S = 0.05
 #: A socket's path has at most 107 bytes, of which the daemon's own names take some.
 _LONGEST_PARENT_BYTES = 48

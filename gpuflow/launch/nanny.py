@@ -21,12 +21,18 @@ from gpuflow.launch.gpu_node import RAM_SHARE, GpuNode, rss_bytes
 
 ADDED_WORKER_VARIABLE = "GPUFLOW_ADDED_WORKER"
 
+#: dask-cuda's option to its preload.
 _MAKE_CONTEXT = "--create-cuda-context"
 _SET_LIMIT_OP = "gpuflow_set_memory_limit"
+#: Importing from a parallel file system can take most of this.
 _START_TIMEOUT_S = 120
+#: Near the pace at which Dask itself looks at a worker's memory.
 _SHARE_RAM_EVERY_S = 0.25
+#: For calls that take no work, so that a busy or absent peer holds nothing up.
 _ANSWER_TIMEOUT_S = 1.0
+#: Results that have not moved by then are computed again.
 _HANDOVER_TIMEOUT_S = 60.0
+#: Too short for anyone to notice as a cluster closes.
 _POLL_S = 0.05
 
 

@@ -26,6 +26,7 @@ from gpuflow.launch.nanny import nanny_class
 #: Under this topic each node tells the scheduler, once, that its workers have joined or why they have not.
 TOPIC = "gpuflow-node"
 
+#: A scheduler that every node of a large job calls at once is slow to answer.
 _CONNECT_TIMEOUT_S = 120
 
 

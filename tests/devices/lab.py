@@ -15,6 +15,7 @@ import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib import import_module
 
 import cloudpickle
 import pytest
@@ -120,7 +121,9 @@ class Helper:
 
 
 def _serve():
-    import cupy  # noqa: F401
+    # Each fork would import these again.
+    for name in ("cupy", "gpuflow.devices.cuda.backend", "tests.clusters"):
+        import_module(name)
 
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

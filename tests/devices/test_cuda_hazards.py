@@ -125,6 +125,17 @@ def test_tasks_that_run_together_go_on_from_the_workers_seed(fake, how):
     assert together(draw) == [71, 72, 73]
 
 
+def test_detaching_gives_cupy_its_own_generators_back_with_the_last_seed(fake):
+    from cupy.random import _generator
+
+    original = _generator._random_states
+    random, draw = open_with_counting_generators(fake)
+    fake.measure(lambda: random.seed(10))
+    late = fake.backend.meter(None, lambda _: False)
+    fake.backend.close()
+    assert (late.run(draw), draw()) == (10, 11) and _generator._random_states is original
+
+
 def test_a_tasks_own_threads_draw_from_its_seed(fake):
     random, draw = open_with_counting_generators(fake)
 

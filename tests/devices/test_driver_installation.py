@@ -34,15 +34,18 @@ def environment(tmp_path):
     return Machine.create(tmp_path / "machine").environment(XDG_CACHE_HOME=str(tmp_path / "cache"))
 
 
-def enable(environment):
-    command = [sys.executable, "-W", "always::UserWarning", "-c", ENABLE]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_S, check=True)
+def enable(environment, cwd=None):
+    command = [sys.executable, "-P", "-W", "always::UserWarning", "-c", ENABLE]
+    done = subprocess.run(
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=TIMEOUT_S, check=True
+    )
     return json.loads(done.stdout), done.stderr
 
 
 def test_a_pass_is_remembered_and_the_users_settings_stand(environment, tmp_path):
     own = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    found, printed = enable({**environment, **own})
+    (tmp_path / "statistics.py").write_text("raise SystemExit('a module of the working directory ran')")
+    found, printed = enable({**environment, **own}, cwd=tmp_path)
     (folder,) = (tmp_path / "cache/gpuflow/driver-meter").iterdir()
     assert (found["answers"], printed) == ([True, True], "") and folder.stat().st_mode & 0o077 == 0
     assert found["LD_LIBRARY_PATH"] == f"{folder}:{environment['LD_LIBRARY_PATH']}"

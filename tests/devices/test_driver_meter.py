@@ -1,18 +1,23 @@
 """The driver meter, through the driver's own API. tests/cuda_libraries has the real libraries."""
 
 import ctypes
+import os
+import shlex
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from gpuflow.devices import Effort
+from gpuflow.devices.driver.accounts import DriverAccount, loaded_meter
 from gpuflow.records import MemoryScope
 from tests.clusters import wait_until
 from tests.devices.lab import MB, TIMEOUT_S, about
-from tests.fake_gpu import CONTEXT_BYTES, card, driver
+from tests.fake_gpu import CONTEXT_BYTES, card, driver, uuid_of
 
 BLOCK = 32 * 2**20
 
@@ -113,8 +118,6 @@ def test_a_refusal_is_the_drivers_own_error_and_the_task_may_go_on(cuda):
 
 
 def test_functions_that_are_not_metered_are_the_drivers_own(cuda):
-    from gpuflow.devices.driver.accounts import loaded_meter
-
     assert loaded_meter()
     real = ctypes.CDLL("libgpuflow-driver.so")
     for name, is_drivers in (("cuLaunchKernel", True), ("cuMemcpyAsync", True), ("cuMemAlloc_v2", False)):
@@ -134,6 +137,13 @@ def test_virtual_memory_counts_until_it_is_both_unmapped_and_released(cuda):
     driver.call("cuMemRelease", again)
     driver.create_physical(BLOCK, on_host=True)
     assert backend.resident_bytes() == 0
+
+
+def test_a_pool_of_pinned_ram_is_no_part_of_the_lease_or_the_capacity(fake):
+    backend = fake.open()
+    driver.use_device()
+    _, measured = fake.measure(lambda: driver.allocate_async(BLOCK, pool=driver.create_pool(on_host=True)), 0)
+    assert measured.peak_bytes == backend.read().held_bytes == 0
 
 
 def test_a_contexts_end_frees_its_blocks(fake):
@@ -195,6 +205,13 @@ def test_a_card_that_is_full_of_cupys_cache_is_emptied_for_a_librarys_handle(fak
     _, measured = fake.measure(lambda: (fake.empty(MB), take(BLOCK)), 2 * BLOCK)
     # As with a cuBLAS handle, this does not make its kind need a process to itself.
     assert (measured.peak_bytes, measured.is_per_process) == (about(BLOCK + MB), False)
+
+
+def test_a_card_that_is_full_of_cupys_cache_is_emptied_for_what_the_worker_unspills(fake):
+    backend = fake.open()
+    fake.measure(lambda: fake.empty(970 * MB).nbytes)
+    in_thread(lambda: (backend.exempt_thread(), take(BLOCK)))
+    assert backend.resident_bytes() == BLOCK
 
 
 @pytest.mark.parametrize("library", ["driver", "cupy"])
@@ -259,12 +276,55 @@ def test_an_allocation_that_holds_the_gil_does_not_freeze_the_process(cuda):
     assert future.result(TIMEOUT_S) == 0
 
 
-def test_a_blocked_allocation_fails_when_the_workers_loop_stops(fake):
-    backend, gate = fake.open(), Gate()
+@pytest.mark.parametrize("is_working", [False, True])
+def test_a_blocked_allocation_fails_when_the_workers_loop_is_stuck_but_not_when_it_is_busy(fake, is_working):
+    backend, gate, silence_s = fake.open(), Gate(), 0.5
+    loaded_meter().silence_ns.value = int(silence_s * 1e9)
     backend.beat()
     meter, future = fake.start(lambda: take(BLOCK), 0, gate)
-    assert backend.is_out_of_memory(future.exception(TIMEOUT_S))
-    gate.answer(meter)
+    if is_working:  # as when it spills a large result
+        until_s = time.monotonic() + 2 * silence_s
+        while time.monotonic() < until_s:
+            pass
+        gate.answer(meter, BLOCK)
+        assert future.result(TIMEOUT_S)
+    else:
+        assert backend.is_out_of_memory(future.exception(TIMEOUT_S))
+        gate.answer(meter)
+
+
+def test_a_request_that_another_waiter_takes_back_is_made_again(fake):
+    fake.open()
+    account = DriverAccount.open(0, lambda _: setattr(account.page, "limit_bytes", BLOCK) or True)
+    with ThreadPoolExecutor(1, initializer=loaded_meter().bind_thread, initargs=[account.address]) as pool:
+        with account._answering:  # the worker is slow to look
+            future = pool.submit(take, BLOCK)
+            wait_until(lambda: account.page.request_bytes)
+            account.page.request_bytes = 0
+        try:
+            assert future.result(TIMEOUT_S)
+        finally:
+            account.close()
+
+
+def test_nothing_that_gpuflow_does_would_spoil_a_tasks_graph_capture(fake):
+    backend = fake.open()
+    kept, _ = fake.measure(lambda: fake.empty(MB))
+    in_thread(lambda: fake.measure(lambda: None))
+    for call in (backend.read, lambda: backend.cached_bytes(is_shared=True), backend.release_caches):
+        in_thread(call)
+    assert kept.nbytes and fake.runtime.calls["unsafeForCaptures"] == 0
+
+
+def test_a_task_that_outlives_its_run_is_resident_in_the_next(cuda):
+    first = cuda.open()
+    meter, end = cuda.hold(lambda: (cuda.empty(BLOCK), take(BLOCK)), has_slot=True)
+    first.close()
+    backend = cuda.open()
+    assert backend.resident_bytes() == 2 * BLOCK and backend.cached_bytes(is_shared=True) < BLOCK
+    result = end()
+    meter.close()
+    assert backend.resident_bytes() == 2 * BLOCK and result
 
 
 def test_a_tasks_scope_shows_while_it_runs(cuda):
@@ -301,8 +361,6 @@ def program(*statements):
 
 def start_program(backend, argv, limit_bytes, gate):
     """Returns its meter and its future."""
-    import os
-
     meter, pool = backend.program_meter(limit_bytes, gate, [backend.device.device_id]), ThreadPoolExecutor(1)
     future = pool.submit(meter.run, lambda: subprocess.run(argv, env=meter.environment(os.environ), timeout=TIMEOUT_S))
     pool.shutdown(wait=False)
@@ -323,8 +381,6 @@ def test_a_programs_whole_tree_shares_its_limit(cuda):
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)", "os.kill(os.getpid(), 9)", "os.execvp('true', ['true'])"])
 @pytest.mark.parametrize("limit_bytes", [None, BLOCK])
 def test_what_a_dead_process_never_freed_is_written_off(cuda, ending, limit_bytes):
-    import shlex
-
     backend, step = cuda.open(), shlex.join(program(f"d.allocate({BLOCK})", ending))
     limit_bytes = limit_bytes and limit_bytes + backend.device.context_bytes
     meter, future = start_program(backend, ["sh", "-c", f"{step}; {step}"], limit_bytes, lambda _: False)
@@ -333,8 +389,18 @@ def test_what_a_dead_process_never_freed_is_written_off(cuda, ending, limit_byte
     assert (measured.peak_bytes, measured.peak_is_lower_bound) == (BLOCK, False)
 
 
+def test_a_program_with_several_gpus_is_not_held_to_the_limit_of_a_task_in_its_worker(fake):
+    fake.machine.reset(card(0), card(1))
+    backend = fake.open()
+    task, end = fake.hold(limit_bytes=0)
+    meter = backend.program_meter(None, lambda _: False, [uuid_of(0), uuid_of(1)])
+    subprocess.run(program(f"d.allocate({BLOCK})"), env=meter.environment(os.environ), timeout=TIMEOUT_S, check=True)
+    end()
+    assert task.close().peak_bytes == 0
+
+
 def test_a_process_that_a_task_starts_is_charged_to_it_and_then_to_the_next(cuda):
-    backend = cuda.open()
+    backend, sizes = cuda.open(), [2 * BLOCK, BLOCK] * 3
     serve = program("import sys", "[print(d.allocate(int(size)), flush=True) for size in sys.stdin]")
     with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as pool:
 
@@ -342,5 +408,7 @@ def test_a_process_that_a_task_starts_is_charged_to_it_and_then_to_the_next(cuda
             print(size_bytes, file=pool.stdin, flush=True)
             assert pool.stdout.readline()
 
-        peaks = [cuda.measure(lambda size=size: task(size), has_slot=True)[1].peak_bytes for size in (2 * BLOCK, BLOCK)]
-    assert peaks == [2 * BLOCK, BLOCK] and backend.resident_bytes() == 0
+        peaks = [cuda.measure(lambda size=size: task(size), has_slot=True)[1].peak_bytes for size in sizes]
+        mapped_count = Path(f"/proc/{pool.pid}/maps").read_text().count("gpuflow-account")
+    assert mapped_count == 2
+    assert peaks == sizes and backend.resident_bytes() == 0

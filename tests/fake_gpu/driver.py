@@ -112,8 +112,8 @@ def current_pool(ordinal=0):
     return fetch("cuDeviceGetMemPool", ordinal)
 
 
-def create_pool(ordinal=0):
-    return fetch("cuMemPoolCreate", (c_int * 22)(_PINNED, 0, _ON_DEVICE, ordinal))
+def create_pool(ordinal=0, *, on_host=False):
+    return fetch("cuMemPoolCreate", (c_int * 22)(_PINNED, 0, _ON_HOST if on_host else _ON_DEVICE, ordinal))
 
 
 def pool_attribute(pool, which):

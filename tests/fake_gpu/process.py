@@ -10,7 +10,7 @@ from tests.fake_gpu import driver
 #: In the order of `struct calls`.
 _COUNTED = (
     *("malloc", "mallocManaged", "free", "mallocAsync", "freeAsync", "memCreate", "trim"),
-    *("streamSynchronize", "deviceSynchronize", "launchKernel", "contextCreate"),
+    *("streamSynchronize", "deviceSynchronize", "launchKernel", "contextCreate", "unsafeForCaptures"),
 )
 _kernels, _numbers = {}, itertools.count(1)
 

@@ -16,7 +16,7 @@ import cupy
 from cupy.cuda import memory, runtime
 
 from gpuflow.devices import faults
-from gpuflow.devices.account import Books, PythonAccount
+from gpuflow.devices.account import AllocationTracker, PythonAccount
 from gpuflow.devices.contract import T
 from gpuflow.devices.cuda.rapids import Rmm
 from gpuflow.devices.cuda.upstreams import Allocate, Upstreams
@@ -29,7 +29,7 @@ _UNIT_BYTES = 512
 _charge_keys = itertools.count()
 
 
-class Block:
+class ChargedBlock:
     """Owns an upstream block. Its death credits the account, from whichever thread."""
 
     __slots__ = ("__weakref__", "pointer")
@@ -38,29 +38,29 @@ class Block:
         self.pointer = pointer
 
 
-class _Thread(threading.local):
+class _AllocatingThread(threading.local):
     task: tuple[PythonAccount, AccountMeter] | None = None
     is_allocating = False
     #: What it allocates is the worker's.
     is_exempt = False
 
 
-_thread = _Thread()
+_thread = _AllocatingThread()
 
 
 class Allocator:
     def __init__(
         self,
         ordinal: int,
-        books: Books,
+        tracker: AllocationTracker,
         rmm: Rmm,
         upstreams: Upstreams,
         driver: DriverMeter | None,
         release_caches: Callable[[], None],
     ) -> None:
-        self.books = books
+        self.tracker = tracker
         #: For threads that run no task, where there is no driver meter. It is closed, so what they hold is resident.
-        self._unattributed = PythonAccount(UNLIMITED_BYTES, books)
+        self._unattributed = PythonAccount(UNLIMITED_BYTES, tracker)
         self._unattributed.close()
         #: How many blocks such threads have taken that may belong to a task.
         self.helpers_block_count = 0
@@ -68,11 +68,11 @@ class Allocator:
         self._ordinal, self._rmm, self._upstreams = ordinal, rmm, upstreams
         self._driver, self._release_caches = driver, release_caches
         self._lock = threading.Lock()
-        self._tap: _Tap | None = None
+        self._hook: _Hook | None = None
 
     @property
     def upstream_name(self) -> str | None:
-        return None if self._tap is None else self._tap.upstream.name
+        return None if self._hook is None else self._hook.upstream.name
 
     def install(self) -> None:
         """Put the meter over RMM's resource and CuPy's allocator, which users and libraries may replace at any time."""
@@ -80,18 +80,18 @@ class Allocator:
             if not self.is_open:
                 return
             is_new, current = self._rmm.follow(self._charge_for_rmm), cupy.cuda.get_allocator()
-            if is_new or current is not self._tap:
-                users = current.users if isinstance(current, _Tap) else current
-                self._tap = _Tap(self, users, self._upstreams)
-                cupy.cuda.set_allocator(self._tap)
+            if is_new or current is not self._hook:
+                users = current.users if isinstance(current, _Hook) else current
+                self._hook = _Hook(self, users, self._upstreams)
+                cupy.cuda.set_allocator(self._hook)
 
     def is_installed(self) -> bool:
-        return cupy.cuda.get_allocator() is self._tap
+        return cupy.cuda.get_allocator() is self._hook
 
     def close(self) -> None:
         with self._lock:
             self.is_open = False
-            if isinstance(current := cupy.cuda.get_allocator(), _Tap):
+            if isinstance(current := cupy.cuda.get_allocator(), _Hook):
                 cupy.cuda.set_allocator(current.users)
 
     def exempt_thread(self) -> None:
@@ -123,7 +123,7 @@ class Allocator:
         block = self._charged(upstream, True, size_bytes)
         return block.pointer, block
 
-    def _charged(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Block:
+    def _charged(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> ChargedBlock:
         take = partial(self._take, upstream, is_rmm)
         if task := _thread.task:
             return task[1].shielded(partial(_charge_account, task[0], take), size_bytes)
@@ -149,19 +149,19 @@ class Allocator:
                     gc.collect()
                     runtime.deviceSynchronize()
                     self._release_caches()
-            raise memory.OutOfMemoryError(size_bytes, self.books.allocated_bytes)
+            raise memory.OutOfMemoryError(size_bytes, self.tracker.allocated_bytes)
         finally:
             _thread.is_allocating = False
             if driver:
                 driver.bind_thread(payer)
 
 
-def _charge_account(account: PythonAccount, take: Allocate, size_bytes: int) -> Block:
+def _charge_account(account: PythonAccount, take: Allocate, size_bytes: int) -> ChargedBlock:
     charged_bytes = _rounded(size_bytes)
     if not account.reserve(charged_bytes):
         raise memory.OutOfMemoryError(size_bytes, account.live_bytes, account.limit_bytes)
     try:
-        block = Block(take(size_bytes))
+        block = ChargedBlock(take(size_bytes))
     except BaseException:
         account.cancel(charged_bytes)
         raise
@@ -169,11 +169,11 @@ def _charge_account(account: PythonAccount, take: Allocate, size_bytes: int) -> 
     return block
 
 
-def _charge_slot(driver: DriverMeter, take: Allocate, size_bytes: int) -> Block:
+def _charge_slot(driver: DriverMeter, take: Allocate, size_bytes: int) -> ChargedBlock:
     """The driver meter knows whose thread this is, and can hold it up."""
     if not driver.charge(key := next(_charge_keys), _rounded(size_bytes)):
         raise memory.OutOfMemoryError(size_bytes, driver.held_bytes())
-    block = Block(None)
+    block = ChargedBlock(None)
     credit = weakref.finalize(block, driver.credit, key)
     try:
         block.pointer = take(size_bytes)
@@ -187,7 +187,7 @@ def _rounded(size_bytes: int) -> int:
     return -(-size_bytes // _UNIT_BYTES) * _UNIT_BYTES
 
 
-class _Tap:
+class _Hook:
     """What CuPy calls. Users may keep one, set it again later, or call it from an allocator of their own."""
 
     def __init__(self, allocator: Allocator, users: Allocate, upstreams: Upstreams) -> None:

@@ -4,8 +4,10 @@ import ctypes
 from collections.abc import Callable
 
 import cupy
+from cupy.cuda import runtime
 
 from gpuflow.devices.contract import T
+from gpuflow.devices.driver.libraries import spare_graph_captures
 
 
 class Context:
@@ -21,6 +23,11 @@ class Context:
             self._get_state(self._ordinal, ctypes.byref(flags), ctypes.byref(is_active))
             self._exists = bool(is_active.value)
         return self._exists
+
+    def prepare_thread(self) -> None:
+        if runtime.getDevice() != self._ordinal:
+            runtime.setDevice(self._ordinal)
+        spare_graph_captures()
 
     def run(self, call: Callable[[], T]) -> T:
         """When this returns or raises, the device has done what the call queued, and a failure there has been raised.

@@ -14,12 +14,12 @@ from cupy.random import _generator
 from gpuflow.devices.contract import T
 
 
-class _Thread(threading.local):
+class _SeedingThread(threading.local):
     #: In a task's thread, the generators that the task has seeded or set, by device.
     own: dict[int, Any] | None = None
 
 
-_thread = _Thread()
+_thread = _SeedingThread()
 
 
 class _Generators(dict[int, Any]):
@@ -75,18 +75,29 @@ class _Global:
             self._generators[self._device] = self._generator
 
 
-def run_with_own_seeds(call: Callable[[], T]) -> T:
-    if type(existing := getattr(_generator, "_random_states", None)) is dict:
-        _generator._random_states = _Generators(existing)
-    own = _thread.own = {}
-    try:
-        return call()
-    finally:
-        _thread.own = None
-        for device, generator in own.items():
-            _generator._random_states[device] = generator
+class RandomGenerators:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_closed = False
+        #: CuPy's own dictionary, while ours stands in for it.
+        self._original: dict[int, Any] = {}
 
+    def run(self, call: Callable[[], T]) -> T:
+        with self._lock:
+            # `cupy.random.reset_states` puts a new dictionary in place of ours.
+            if not self._is_closed and type(existing := getattr(_generator, "_random_states", None)) is dict:
+                self._original, _generator._random_states = existing, _Generators(existing)
+        own = _thread.own = {}
+        try:
+            return call()
+        finally:
+            _thread.own = None
+            for device, generator in own.items():
+                _generator._random_states[device] = generator
 
-def restore_generators() -> None:
-    if isinstance(generators := getattr(_generator, "_random_states", None), _Generators):
-        _generator._random_states = dict(generators)
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if isinstance(generators := getattr(_generator, "_random_states", None), _Generators):
+                self._original.update(generators)
+                _generator._random_states = self._original

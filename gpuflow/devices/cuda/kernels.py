@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from cupy.cuda import runtime
 
 from gpuflow.devices.contract import T
+from gpuflow.devices.faults import first_line
 from gpuflow.devices.occupancy import Multiprocessor, theoretical_occupancy
-from gpuflow.devices.opening import first_line
 from gpuflow.records import Row
 
 #: For one attempt. Launches of further shapes are left out, and the rows say so.
 MAX_SHAPES = 1000
 
+#: Within the 1 to 10 MB that CUPTI advises.
 _BUFFER_BYTES = 4 * 2**20
 #: Records that wait for their other half. Most calls are no launches, and never get one.
 _MAX_UNMATCHED = 200_000

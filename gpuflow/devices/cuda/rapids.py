@@ -29,7 +29,7 @@ _KEEPING_OR_LIMITING = frozenset({"PoolMemoryResource", "CudaAsyncMemoryResource
 Charge: TypeAlias = Callable[[int, Callable[[int], Any]], tuple[Any, object]]
 
 
-class _Tapped:
+class _HookedResource:
     """The user's resource, beneath the callbacks that have each block charged."""
 
     def __init__(self, rmm: Any, resource: Any, chain: dict[str, Any]) -> None:
@@ -50,9 +50,9 @@ class Rmm:
         self._lock = threading.Lock()
         self._charge: Charge = lambda size_bytes, allocate: (allocate(size_bytes), None)
         self._current: Any = None
-        self._tapped: _Tapped | None = None
+        self._hooked: _HookedResource | None = None
         #: By the id of its callback resource, which a user may keep and set again.
-        self._taps: weakref.WeakValueDictionary[int, _Tapped] = weakref.WeakValueDictionary()
+        self._hooks: weakref.WeakValueDictionary[int, _HookedResource] = weakref.WeakValueDictionary()
         #: Blocks in C++ objects do not keep their resource alive, so one that has been replaced waits here for them.
         self._replaced: list[Any] = []
         self._rmm: Any = None
@@ -63,7 +63,7 @@ class Rmm:
     @property
     def is_configured(self) -> bool:
         """Whether the user has chosen a resource that keeps or limits memory."""
-        return self._tapped is not None
+        return self._hooked is not None
 
     @property
     def limit_bytes(self) -> int | None:
@@ -79,17 +79,17 @@ class Rmm:
         return 0 if pool is None else int(pool.pool_size())
 
     def unused_pool_bytes(self) -> int:
-        """Blocks from before the pool was tapped count as unused."""
-        tapped = self._tapped
-        return 0 if tapped is None else max(self.pool_bytes() - int(tapped.counted.allocation_counts.current_bytes), 0)
+        """Blocks from before the pool was hooked count as unused."""
+        hooked = self._hooked
+        return 0 if hooked is None else max(self.pool_bytes() - int(hooked.counted.allocation_counts.current_bytes), 0)
 
     def cached_bytes(self) -> int:
         """In the driver's pool beneath an asynchronous resource."""
-        tapped = self._tapped
-        return 0 if tapped is None else idle_bytes(tapped.mempool)
+        hooked = self._hooked
+        return 0 if hooked is None else idle_bytes(hooked.mempool)
 
     def has_charged(self, address: int) -> bool:
-        return any(address in each.charges for each in self._taps.values())
+        return any(address in each.charges for each in self._hooks.values())
 
     def follow(self, charge: Charge) -> bool:
         """Take up the current resource, which the user may replace at any time. Returns whether it is new."""
@@ -109,41 +109,41 @@ class Rmm:
             chain = _checked({type(each).__name__: each for each in _with_upstreams(resource)})
             self._let_go()
             if not _KEEPING_OR_LIMITING.isdisjoint(chain):
-                tapped = _Tapped(self._rmm, resource, chain)
+                hooked = _HookedResource(self._rmm, resource, chain)
                 resource = self._rmm.mr.CallbackMemoryResource(
-                    partial(self._allocate_for_rmm, tapped), tapped.deallocate
+                    partial(self._allocate_for_rmm, hooked), hooked.deallocate
                 )
-                self._taps[id(resource)] = tapped
+                self._hooks[id(resource)] = hooked
                 self._rmm.mr.set_current_device_resource(resource)
-            self._current, self._tapped = resource, self._taps.get(id(resource))
+            self._current, self._hooked = resource, self._hooks.get(id(resource))
             return True
 
     def allocate(self, size_bytes: int) -> Any:
         """For CuPy, whose blocks are charged already."""
-        tapped, stream = self._tapped, self._rmm.pylibrmm.stream.Stream(obj=cupy.cuda.get_current_stream())
-        buffer = self._rmm.DeviceBuffer(size=size_bytes, stream=stream, mr=tapped and tapped.counted)
+        hooked, stream = self._hooked, self._rmm.pylibrmm.stream.Stream(obj=cupy.cuda.get_current_stream())
+        buffer = self._rmm.DeviceBuffer(size=size_bytes, stream=stream, mr=hooked and hooked.counted)
         memory = cupy.cuda.UnownedMemory(buffer.ptr, size_bytes, buffer, cupy.cuda.runtime.getDevice())
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def release_cache(self) -> None:
         """Only an asynchronous resource can: a pool never shrinks."""
-        if (tapped := self._tapped) is not None:
-            trim(tapped.mempool)
+        if (hooked := self._hooked) is not None:
+            trim(hooked.mempool)
 
-    def _allocate_for_rmm(self, tapped: _Tapped, size_bytes: int, stream: Any) -> int:
-        address, charge = self._charge(size_bytes, partial(tapped.counted.allocate, stream=stream))
-        tapped.charges[address] = charge
+    def _allocate_for_rmm(self, hooked: _HookedResource, size_bytes: int, stream: Any) -> int:
+        address, charge = self._charge(size_bytes, partial(hooked.counted.allocate, stream=stream))
+        hooked.charges[address] = charge
         return int(address)
 
     def _let_go(self) -> None:
         """A pool keeps its memory for as long as anything refers to it."""
         resources = {id(each): each for each in (*self._replaced, self._current)}
-        self._replaced = [each for key, each in resources.items() if key in self._taps and self._taps[key].charges]
-        self._current = self._tapped = None
+        self._replaced = [each for key, each in resources.items() if key in self._hooks and self._hooks[key].charges]
+        self._current = self._hooked = None
 
     def _part(self, name: str) -> Any:
-        tapped = self._tapped
-        return None if tapped is None else tapped.chain.get(name)
+        hooked = self._hooked
+        return None if hooked is None else hooked.chain.get(name)
 
 
 def _checked(chain: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from gpuflow.errors import DeviceError
 #: From bytes to a `MemoryPointer`.
 Allocate: TypeAlias = Callable[[int], Any]
 
+#: By default a pool gives all back at each synchronisation, and so after each task.
 _KEEP_EVERYTHING = 2**64 - 1
 _DEFAULT_STREAMS = (cupy.cuda.Stream.null.ptr, cupy.cuda.Stream.ptds.ptr)
 
@@ -64,6 +65,7 @@ class Upstreams:
         if self._mempool is not None:
             cupy.cuda.get_current_stream().synchronize()  # the driver gives back only what it has seen freed
             mempools.trim(self._mempool)
+        self._rmm.release_cache()
 
     def close(self) -> None:
         if self._mempool is not None:

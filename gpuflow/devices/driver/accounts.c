@@ -12,19 +12,24 @@
 #include "meter.h"
 
 #define SECOND_NS 1000000000LL
-/* A library may hold a lock around the allocation that the worker's event loop then needs. Nothing but a refusal ends
- * that, so one follows when the loop has been silent for this long. */
-#define SILENCE_NS (5 * SECOND_NS)
+/* Most answers come within a millisecond, and a long wait should cost no processor time. */
 #define SHORTEST_PAUSE_NS 50000
 #define LONGEST_PAUSE_NS 5000000
+/* A thread that only waits for the GIL wakes often, but uses far less than this part of a processor. */
+#define WORKING_ONE_IN 50
 
 struct account gpuflow_unattributed = {.limit_bytes = UNLIMITED_BYTES, .share_count = 1};
-/* When the event loop of this process's worker last ran. 0 where nobody keeps it. */
-EXPORTED _Atomic int64_t gpuflow_heartbeat_ns;
+/* A library may hold a lock around the allocation that the worker's event loop then needs. Nothing but a refusal ends
+ * that, so one follows when the loop has neither beaten nor worked for this long. It beats every second. */
+EXPORTED _Atomic int64_t gpuflow_silence_ns = 5 * SECOND_NS;
 /* In a worker, the account of the threads that have none of their own. NULL in any other process. */
 EXPORTED struct account *_Atomic gpuflow_slot;
 
 static __thread struct account *thread_account;
+
+/* When the event loop of this process's worker last ran, or 0 where there is none, and the clock of its thread. */
+static _Atomic int64_t heartbeat_ns;
+static _Atomic clockid_t loop_clock;
 
 static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct payer joined;
@@ -37,10 +42,18 @@ EXPORTED struct account *gpuflow_bind_thread(struct account *account) {
     return previous;
 }
 
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+static int64_t read_ns(clockid_t clock) {
+    struct timespec now = {0};
+    clock_gettime(clock, &now);
     return now.tv_sec * SECOND_NS + now.tv_nsec;
+}
+
+static int64_t now_ns(void) { return read_ns(CLOCK_MONOTONIC); }
+
+EXPORTED void gpuflow_beat(bool is_last) {
+    clockid_t clock;
+    if (pthread_getcpuclockid(pthread_self(), &clock) == 0) loop_clock = clock;
+    heartbeat_ns = is_last ? 0 : now_ns();
 }
 
 static void raise_to(_Atomic int64_t *value, int64_t least) {
@@ -75,29 +88,51 @@ static void write_off_the_dead(struct account *account, int file, struct share *
     }
 }
 
+/* A call under way may still use a page that this process has left, so none is unmapped. The worker uses its few pages
+ * again and again, so each is mapped only once. */
+static struct account *map_page(int file) {
+    static struct page {
+        dev_t device;
+        ino_t inode;
+        struct account *account;
+        struct page *next;
+    } *pages;
+    struct stat status;
+    if (fstat(file, &status) != 0) return NULL;
+    for (struct page *page = pages; page; page = page->next)
+        if (page->device == status.st_dev && page->inode == status.st_ino) return page->account;
+    struct page *page = malloc(sizeof *page);
+    void *account = page ? mmap(NULL, sizeof(struct account), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
+    if (account == MAP_FAILED) {
+        free(page);
+        return NULL;
+    }
+    *page = (struct page){status.st_dev, status.st_ino, account, pages};
+    pages = page;
+    return account;
+}
+
 static void join(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size != sizeof(struct account)) return;
     int file = open(path, O_RDWR | O_CLOEXEC);
     if (file < 0) return;
-    struct account *account = mmap(NULL, sizeof *account, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    struct account *account = map_page(file);
     struct share *share = NULL;
-    if (account != MAP_FAILED && account->format == ACCOUNT_FORMAT && !account->is_closed)
-        share = take_share(account, file);
+    if (account && account->format == ACCOUNT_FORMAT && !account->is_closed) share = take_share(account, file);
     if (share) {
         write_off_the_dead(account, file, share);
         joined = (struct payer){account, share};
         joined_file = file;
         return;
     }
-    if (account != MAP_FAILED) munmap(account, sizeof *account);
     close(file);
 }
 
 static struct payer joined_payer(void) {
     pthread_mutex_lock(&join_lock);
     if (joined.account && joined.account->is_closed) {
-        /* A process of a pool serves one task after another. The old page stays mapped for calls under way. */
+        /* A process of a pool serves one task after another. */
         gpuflow_disown(joined.account);
         close(joined_file);
         joined = (struct payer){0};
@@ -113,7 +148,7 @@ static void start_afresh(void) {
     join_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     joined = (struct payer){0};
     gpuflow_slot = thread_account = NULL;
-    gpuflow_heartbeat_ns = 0;
+    heartbeat_ns = 0;
     forget_blocks();
 }
 
@@ -151,25 +186,39 @@ static bool ring(const struct account *account) {
     return true;
 }
 
-static bool is_worker_silent(int64_t since_ns) {
-    int64_t beat_ns = gpuflow_heartbeat_ns;
-    return beat_ns && now_ns() - (beat_ns > since_ns ? beat_ns : since_ns) > SILENCE_NS;
+/* When a waiting thread last knew the worker's loop to be alive, and how long the loop had worked by then. */
+struct sign_of_life {
+    int64_t at_ns, worked_ns;
+};
+
+/* A loop that spills a large result misses its beats, but works. */
+static bool is_worker_stuck(struct sign_of_life *last) {
+    int64_t beat_ns = heartbeat_ns;
+    if (!beat_ns) return false;
+    struct sign_of_life now = {now_ns(), read_ns(loop_clock)};
+    bool has_worked = (now.worked_ns - last->worked_ns) * WORKING_ONE_IN > now.at_ns - last->at_ns;
+    if (has_worked || beat_ns > last->at_ns) *last = now;
+    return now.at_ns - last->at_ns > gpuflow_silence_ns;
 }
 
 /* The thread does nothing until the answer, so that the worker judges a request that still stands. */
 static bool is_answered(struct account *account, int64_t size_bytes) {
-    int64_t answers = account->answers, asked_at_ns = now_ns(), rung_at_ns = 0;
+    int64_t answers = account->answers, rung_at_ns = 0;
+    struct sign_of_life sign = {0};
     long pause_ns = SHORTEST_PAUSE_NS;
-    bool can_answer = true;
-    raise_to(&account->request_bytes, size_bytes);
+    bool can_answer = !account->may_not_wait;
     void *thread_state = release_gil();
     while (can_answer && account->answers == answers && !account->is_closed) {
-        if (now_ns() - rung_at_ns > SECOND_NS) {
+        /* Those who wait share one request, which another takes back as it leaves. */
+        if (account->request_bytes < size_bytes || now_ns() - rung_at_ns > gpuflow_silence_ns / 5) {
+            raise_to(&account->request_bytes, size_bytes);
+            if (account->answers != answers) break;
             rung_at_ns = now_ns();
-            can_answer = ring(account) && !is_worker_silent(asked_at_ns);
+            can_answer = ring(account) && !is_worker_stuck(&sign);
         }
         nanosleep(&(struct timespec){.tv_nsec = pause_ns}, NULL);
         if (pause_ns < LONGEST_PAUSE_NS) pause_ns += pause_ns / 4;
+        if (account->may_not_wait) can_answer = false;
     }
     atomic_compare_exchange_strong(&account->request_bytes, &size_bytes, 0);
     restore_gil(thread_state);
@@ -210,10 +259,10 @@ void confirm(struct payer payer, int64_t size_bytes) {
     if (account != thread_account) account->has_helpers = true;
 }
 
-bool ask_for_caches(struct payer payer) {
+void ask_for_caches(struct payer payer) {
     gpuflow_trim_pools();
     /* The worker empties them before it looks at any request. */
-    return payer.account->bell[0] && is_answered(payer.account, 1);
+    if (payer.account->bell[0]) is_answered(payer.account, 1);
 }
 
 /* For blocks that the worker's Python code carves out of a pool on behalf of a thread that has no account. */

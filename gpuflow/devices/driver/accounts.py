@@ -5,7 +5,6 @@ import fcntl
 import mmap
 import os
 import threading
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import Self
@@ -16,10 +15,11 @@ PEAK_METHOD = "driver_meter"
 #: Names the account of a process that is no worker.
 ACCOUNT_VARIABLE = "GPUFLOW_ACCOUNT"
 
-_FORMAT = int.from_bytes(b"gpuflow1", "little")
+# As in meter.h.
+_FORMAT = int.from_bytes(b"gpuflow2", "little")
 _MAX_SHARES = 240
 _NUMBERS = (
-    "format limit_bytes other_bytes answers refused_bytes is_closed "
+    "format limit_bytes other_bytes answers refused_bytes is_closed may_not_wait "
     "peak_bytes request_bytes allocated_at_ns has_helpers share_count"
 )
 
@@ -54,6 +54,8 @@ class DriverAccount:
         self._own = self.page.shares[0]
         self._make_room: Callable[[int], bool] = lambda _: True
         self._answering = threading.Lock()
+        #: A record lock is the process's, so it does not keep this one's threads apart.
+        self._counting = threading.Lock()
 
     @classmethod
     def open(cls, limit_bytes: int, make_room: Callable[[int], bool]) -> Self:
@@ -63,16 +65,18 @@ class DriverAccount:
             _closed.discard(account)
             page = account.page
             page.peak_bytes = page.other_bytes = page.request_bytes = page.refused_bytes = 0
-            page.allocated_at_ns = page.has_helpers = page.is_closed = 0
+            page.allocated_at_ns = page.has_helpers = page.may_not_wait = page.is_closed = 0
             page.limit_bytes, page.share_count, account._make_room = limit_bytes, 1, make_room
             _open.add(account)
         return account  # type: ignore[return-value]
 
     def close(self) -> None:
-        """Whatever still allocates for it goes on without a limit."""
+        """What this process holds for it becomes unattributed, and whatever still allocates has no limit."""
         self.page.limit_bytes, self.page.refused_bytes, self.page.is_closed = UNLIMITED_BYTES, 0, True
         self.page.answers += 1
         self._make_room = lambda _: True
+        if self._own.reserved_bytes and (meter := loaded_meter()):
+            meter.disown(self.address)
         with _lock:
             _open.discard(self)
             _closed.add(self)
@@ -91,13 +95,14 @@ class DriverAccount:
         """How many other processes are alive on it. What the dead held is written off."""
         alive = 0
         for index in range(1, self.page.share_count):
-            try:
-                fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
-            except OSError:
-                alive += 1
-                continue
-            self.page.shares[index].reserved_bytes = self.page.shares[index].held_bytes = 0
-            fcntl.lockf(self.file, fcntl.LOCK_UN, 1, index)
+            with self._counting:
+                try:
+                    fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+                except OSError:
+                    alive += 1
+                    continue
+                self.page.shares[index].reserved_bytes = self.page.shares[index].held_bytes = 0
+                fcntl.lockf(self.file, fcntl.LOCK_UN, 1, index)
         return alive
 
     def _is_idle(self) -> bool:
@@ -112,8 +117,8 @@ class DriverAccount:
                 has_room = not size_bytes or self._make_room(size_bytes)
             finally:
                 page.refused_bytes = 0 if has_room or page.is_closed else size_bytes
+                page.answers += 1  # first, or those who wait would take the request for lost and make it again
                 page.request_bytes = 0
-                page.answers += 1
                 self._answering.release()
 
 
@@ -168,7 +173,9 @@ class DriverMeter:
         self.trim_pools = function("trim_pools", None)
         self.slot = address.in_dll(library, "gpuflow_slot")
         self.device = ctypes.c_int.in_dll(library, "gpuflow_device")
-        self._heartbeat_ns = number.in_dll(library, "gpuflow_heartbeat_ns")
+        self.silence_ns = number.in_dll(library, "gpuflow_silence_ns")
+        #: Called by the worker's event loop, with whether it is for the last time.
+        self.beat = ctypes.PYFUNCTYPE(None, ctypes.c_bool)(("gpuflow_beat", library))
         self._unattributed = Page.in_dll(library, "gpuflow_unattributed")
         #: For what belongs to no running task.
         self.unattributed = ctypes.addressof(self._unattributed)
@@ -177,9 +184,6 @@ class DriverMeter:
 
     def unattributed_bytes(self) -> int:
         return int(self._unattributed.shares[0].held_bytes)
-
-    def beat(self, *, is_last: bool = False) -> None:
-        self._heartbeat_ns.value = 0 if is_last else time.monotonic_ns()
 
 
 @cache

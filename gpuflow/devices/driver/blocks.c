@@ -71,6 +71,13 @@ static struct block *copy_of(struct block fields) {
     return block;
 }
 
+static void disown(struct block *block) {
+    struct block owed = *block;
+    block->payer = (struct payer){&gpuflow_unattributed, gpuflow_unattributed.shares};
+    add(block, block->size_bytes, block->size_bytes);
+    add(&owed, -block->size_bytes, -block->size_bytes);
+}
+
 void record_block(enum block_kind kind, uint64_t key, int64_t size_bytes, struct payer payer, void *context) {
     struct block *block = copy_of((struct block){kind, key, size_bytes, payer, context, .references = 1});
     if (!block) {
@@ -81,6 +88,7 @@ void record_block(enum block_kind kind, uint64_t key, int64_t size_bytes, struct
     enlist(block);
     confirm(payer, size_bytes);
     if (kind == PLAIN || kind == PHYSICAL) direct_bytes += size_bytes;
+    if (payer.account->is_closed) disown(block);
     pthread_mutex_unlock(&lock);
 }
 
@@ -157,13 +165,8 @@ void release_context(void *context) {
 
 void gpuflow_disown(struct account *account) {
     pthread_mutex_lock(&lock);
-    for (struct block *block = list; block; block = block->next) {
-        if (block->payer.account != account) continue;
-        struct block owed = *block;
-        block->payer = (struct payer){&gpuflow_unattributed, gpuflow_unattributed.shares};
-        add(block, block->size_bytes, block->size_bytes);
-        add(&owed, -block->size_bytes, -block->size_bytes);
-    }
+    for (struct block *block = list; block; block = block->next)
+        if (block->payer.account == account) disown(block);
     pthread_mutex_unlock(&lock);
 }
 

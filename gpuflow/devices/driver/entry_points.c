@@ -10,13 +10,15 @@
 typedef int result;
 typedef uint64_t pointer;
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
-enum { LOCATION_DEVICE = 1, POOL_RESERVED_BYTES = 5, PER_THREAD_STREAM = 2 };
+enum { LOCATION_DEVICE = 1, POOL_RESERVED_BYTES = 5, PER_THREAD_STREAM = 2, CAPTURE_RELAXED = 2 };
+/* How CUmemAllocationProp and CUmemPoolProps both begin. */
 struct allocation_properties {
     int type, handle_types, location_type, location_id;
 };
 
 /* Rows are padded to the texture alignment, which is this on every current card. */
 #define PITCH_BYTES 512
+/* A library makes one or two. The caches of any beyond these are left to the audit. */
 #define MAX_POOLS 64
 
 /* The metered device's ordinal. A worker may see others, whose memory is no part of its leases. */
@@ -42,6 +44,10 @@ static bool is_on_metered_device(void) {
     return DRIVER(cuCtxGetDevice, (int *), &device) != SUCCESS || device == gpuflow_device;
 }
 
+static bool is_metered_location(const struct allocation_properties *where) {
+    return where && where->location_type == LOCATION_DEVICE && where->location_id == gpuflow_device;
+}
+
 static void *current_context(void) {
     void *context = NULL;
     DRIVER(cuCtxGetCurrent, (void **), &context);
@@ -57,7 +63,8 @@ static void *current_context(void) {
         if (!reserve(payer, size)) return OUT_OF_MEMORY; \
         if ((status = call) == SUCCESS) break; \
         payer.share->reserved_bytes -= size; \
-        if (status != OUT_OF_MEMORY || !is_first || !ask_for_caches(payer)) return status; \
+        if (status != OUT_OF_MEMORY || !is_first) return status; \
+        ask_for_caches(payer); \
     } \
     record_block(kind, key, size, payer, kind == PLAIN ? current_context() : NULL); \
     return SUCCESS
@@ -92,27 +99,43 @@ EXPORTED result cuMemFree_v2(pointer address) { FREE(address, DRIVER(cuMemFree_v
 /* ---- Stream-ordered memory. An account pays for what it asks, and what a pool keeps beyond that is a cache. ---- */
 
 static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
-static void *_Atomic pools[MAX_POOLS];
+static struct pool {
+    void *_Atomic handle;
+    /* Not if it is in RAM, or on another device. */
+    _Atomic bool is_metered;
+} pools[MAX_POOLS];
 static _Atomic int pool_count;
 
-static int place_of(void *pool) {
-    int place = 0;
-    while (place < pool_count && pools[place] != pool) place++;
-    return place;
+static struct pool *find_pool(void *handle) {
+    for (int place = 0; place < pool_count; place++)
+        if (pools[place].handle == handle) return &pools[place];
+    return NULL;
 }
 
-/* Returns whether the pool's blocks are metered. NULL is the device's current pool. */
-static bool note_pool(void *pool) {
-    if (!is_on_metered_device()) return false;
-    if (!pool && DRIVER(cuDeviceGetMemPool, (void **, int), &pool, gpuflow_device) != SUCCESS) return true;
-    if (place_of(pool) < pool_count) return true;
+static void add_pool(void *handle, bool is_metered) {
     pthread_mutex_lock(&pools_lock);
-    if (place_of(pool) == pool_count && pool_count < MAX_POOLS) {
-        pools[pool_count] = pool;
+    if (!find_pool(handle) && pool_count < MAX_POOLS) {
+        pools[pool_count].handle = handle;
+        pools[pool_count].is_metered = is_metered;
         pool_count++;
     }
     pthread_mutex_unlock(&pools_lock);
+}
+
+/* Returns whether the pool's blocks are metered. NULL is the current device's current pool. */
+static bool note_pool(void *handle) {
+    struct pool *pool = handle ? find_pool(handle) : NULL;
+    if (pool) return pool->is_metered;
+    if (!is_on_metered_device()) return false;
+    if (!handle && DRIVER(cuDeviceGetMemPool, (void **, int), &handle, gpuflow_device) != SUCCESS) return true;
+    if (!find_pool(handle)) add_pool(handle, true);
     return true;
+}
+
+EXPORTED result cuMemPoolCreate(void **handle, const struct allocation_properties *where) {
+    result status = DRIVER(cuMemPoolCreate, (void **, const void *), handle, where);
+    if (status == SUCCESS) add_pool(*handle, is_metered_location(where));
+    return status;
 }
 
 #define STREAM_ORDERED_FUNCTIONS(suffix) \
@@ -132,43 +155,57 @@ static bool note_pool(void *pool) {
 STREAM_ORDERED_FUNCTIONS()
 STREAM_ORDERED_FUNCTIONS(_ptsz)
 
-EXPORTED result cuMemPoolDestroy(void *pool) {
+EXPORTED result cuMemPoolDestroy(void *handle) {
     pthread_mutex_lock(&pools_lock);
-    result status = DRIVER(cuMemPoolDestroy, (void *), pool);
-    int place = place_of(pool);
-    if (status == SUCCESS && place < pool_count) {
-        pools[place] = pools[pool_count - 1];
+    result status = DRIVER(cuMemPoolDestroy, (void *), handle);
+    struct pool *pool = find_pool(handle);
+    if (status == SUCCESS && pool) {
+        pool->is_metered = pools[pool_count - 1].is_metered;
+        pool->handle = pools[pool_count - 1].handle;
         pool_count--;
     }
     pthread_mutex_unlock(&pools_lock);
     return status;
 }
 
+/* In any other mode than the relaxed one, even reading a pool's size spoils a graph that some thread is capturing. */
+static int exchange_capture_mode(int mode) {
+    DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
+    return mode;
+}
+
 void gpuflow_trim_pools(void) {
     if (!pool_count) return;
+    int mode = exchange_capture_mode(CAPTURE_RELAXED);
     pthread_mutex_lock(&pools_lock);
-    for (int place = 0; place < pool_count; place++) DRIVER(cuMemPoolTrimTo, (void *, size_t), pools[place], 0);
+    for (int place = 0; place < pool_count; place++)
+        if (pools[place].is_metered) DRIVER(cuMemPoolTrimTo, (void *, size_t), pools[place].handle, 0);
     pthread_mutex_unlock(&pools_lock);
+    exchange_capture_mode(mode);
 }
 
 /* All that this process has taken from the device, caches included. */
 EXPORTED int64_t gpuflow_held_bytes(void) {
     int64_t total_bytes = direct_bytes;
+    if (!pool_count) return total_bytes;
+    int mode = exchange_capture_mode(CAPTURE_RELAXED);
     pthread_mutex_lock(&pools_lock);
     for (int place = 0; place < pool_count; place++) {
         uint64_t size = 0;
-        DRIVER(cuMemPoolGetAttribute, (void *, int, void *), pools[place], POOL_RESERVED_BYTES, &size);
+        if (pools[place].is_metered)
+            DRIVER(cuMemPoolGetAttribute, (void *, int, void *), pools[place].handle, POOL_RESERVED_BYTES, &size);
         total_bytes += size;
     }
     pthread_mutex_unlock(&pools_lock);
+    exchange_capture_mode(mode);
     return total_bytes;
 }
 
 /* ---- Virtual memory ---- */
 
 EXPORTED result cuMemCreate(uint64_t *handle, size_t size, const struct allocation_properties *where, uint64_t flags) {
-    ALLOCATE(size && where && where->location_type == LOCATION_DEVICE && where->location_id == gpuflow_device, PHYSICAL,
-             size, *handle, DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, where, flags));
+    ALLOCATE(size && is_metered_location(where), PHYSICAL, size, *handle,
+             DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, where, flags));
 }
 
 EXPORTED result cuMemRetainAllocationHandle(uint64_t *handle, void *address) {
@@ -178,7 +215,8 @@ EXPORTED result cuMemRetainAllocationHandle(uint64_t *handle, void *address) {
 }
 
 EXPORTED result cuMemMap(pointer address, size_t size, size_t offset, uint64_t handle, uint64_t flags) {
-    result status = DRIVER(cuMemMap, (pointer, size_t, size_t, uint64_t, uint64_t), address, size, offset, handle, flags);
+    result status =
+        DRIVER(cuMemMap, (pointer, size_t, size_t, uint64_t, uint64_t), address, size, offset, handle, flags);
     if (status == SUCCESS) record_mapping(address, size, handle);
     return status;
 }
@@ -250,6 +288,7 @@ static const struct {
     {"cuMemAllocAsync", 11020, cuMemAllocAsync, cuMemAllocAsync_ptsz},
     {"cuMemAllocFromPoolAsync", 11020, cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz},
     {"cuMemFreeAsync", 11020, cuMemFreeAsync, cuMemFreeAsync_ptsz},
+    {"cuMemPoolCreate", 11020, cuMemPoolCreate, NULL},
     {"cuMemPoolDestroy", 11020, cuMemPoolDestroy, NULL},
     {"cuMemCreate", 10020, cuMemCreate, NULL},
     {"cuMemRetainAllocationHandle", 11000, cuMemRetainAllocationHandle, NULL},
@@ -284,8 +323,8 @@ result cuGetProcAddress(const char *name, void **function, int version, uint64_t
 }
 
 result cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
-    result status =
-        DRIVER(cuGetProcAddress_v2, (const char *, void **, int, uint64_t, int *), name, function, version, flags, found);
+    result status = DRIVER(cuGetProcAddress_v2, (const char *, void **, int, uint64_t, int *), name, function, version,
+                           flags, found);
     if (status == SUCCESS && *function) substitute(name, function, version, flags);
     return status;
 }

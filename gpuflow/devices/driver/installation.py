@@ -30,6 +30,8 @@ HOW_TO_ENABLE = 'call gpuflow.enable_driver_meter(), or in a shell eval "$(gpufl
 _DRIVER_LINK = "libgpuflow-driver.so"
 #: Importing CuPy from a cold parallel file system can take most of this.
 _PROOF_TIMEOUT_S = 120
+#: On this process's path: `python -m` would import from the working directory, where anyone may have left a module.
+_PROVE = "import sys; sys.path[:] = sys.argv[1:]; from gpuflow.devices.driver import proof; proof.main()"
 _FIND_DRIVER = """
 import ctypes, os
 driver, found = ctypes.CDLL("libcuda.so.1"), (ctypes.c_char_p * 4)()
@@ -102,7 +104,7 @@ def _prove(folder: Path, meter: Path, driver: Path, environment: Mapping[str, st
         for name, target in (("libcuda.so.1", meter), ("libcuda.so", meter), (_DRIVER_LINK, driver)):
             (trial / name).symlink_to(target)
         variables = {**environment, **Installation(trial, 0).variables(environment)}
-        printed = _child(["-m", "gpuflow.devices.driver.proof"], variables, "its proof")
+        printed = _child(["-c", _PROVE, *map(str, sys.path)], variables, "its proof")
         (trial / "proof.json").write_bytes(printed.splitlines()[-1])
         with suppress(OSError):  # another process was first
             trial.rename(folder)

@@ -18,7 +18,10 @@ _TORCH_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _RELEASE_LOCK = "release_lock_on_cudamalloc"
 #: Freeing waits for the kernels that are queued. After this long it is taken to wait for a blocked allocation.
 _EMPTYING_TIMEOUT_S = 2.0
+#: As in cuda.h.
 _CAPTURE_MODE_RELAXED = 2
+#: PyTorch begins with 64 random bits, and people choose small seeds.
+_LEAST_RANDOM_SEED = 2**32
 
 
 def library_settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -45,8 +48,31 @@ def wait_for_results(value: object) -> None:
 
 
 def spare_graph_captures() -> None:
-    """By default, a call such as `cudaFree` in this thread would spoil a CUDA graph that another is capturing."""
-    ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+    """By default, allocating or waiting in this thread would fail, and spoil a CUDA graph that another is capturing."""
+    _exchange_capture_mode()(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+
+
+@cache
+def _exchange_capture_mode() -> Any:
+    return ctypes.PyDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode  # too quick to give up the GIL for
+
+
+def random_state() -> list[bytes] | None:
+    """That of PyTorch's global generators, the CPU's first. None where it is not loaded."""
+    with suppress(AttributeError, KeyError, RuntimeError):  # it is absent, halfway through its import, or poisoned
+        torch = sys.modules["torch"]
+        generators = torch.default_generator, *torch.cuda.default_generators
+        return [each.get_state().numpy().tobytes() for each in generators]
+    return None
+
+
+def has_drawn_or_seeded(state_before: list[bytes] | None) -> bool:
+    """A task that has needs the process to itself, even if it took no memory: its co-tenants would reseed it."""
+    if (state := random_state()) is None:
+        return False
+    if state_before is None:
+        return bool(sys.modules["torch"].initial_seed() < _LEAST_RANDOM_SEED)
+    return state[: len(state_before)] != state_before
 
 
 def blocks_under_a_lock() -> bool:
@@ -55,14 +81,12 @@ def blocks_under_a_lock() -> bool:
     return bool(_started_torch()) and (f"{_RELEASE_LOCK}:True" not in options or "expandable_segments:True" in options)
 
 
-def empty_caches(*, is_any_blocked: bool) -> None:
+def empty_caches(*, is_torch_locked: bool) -> None:
     """Give the device what PyTorch has cached and what Numba has yet to free.
 
     It is done in a thread of its own, since it needs PyTorch's lock, which a blocked allocation may hold.
     """
-    torch = _started_torch()
-    if is_any_blocked and blocks_under_a_lock():
-        torch = None
+    torch = None if is_torch_locked else _started_torch()
     if torch or _numba_contexts():
         done = threading.Event()
         _requests(os.getpid()).put((torch, done))

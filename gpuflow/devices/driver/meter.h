@@ -12,9 +12,9 @@
 
 /* ---- accounts.c: limits, and waiting at them ---- */
 
-#define ACCOUNT_FORMAT 0x31776f6c66757067 /* "gpuflow1" */
+#define ACCOUNT_FORMAT 0x32776f6c66757067 /* "gpuflow2" */
 #define UNLIMITED_BYTES ((int64_t)1 << 62)
-#define MAX_SHARES 240
+#define MAX_SHARES 240 /* as many as fit in one page */
 
 /* One process's part of an account. Each has its own, so that the worker can write off what a dead one held. */
 struct share {
@@ -33,6 +33,7 @@ struct account {
     _Atomic int64_t answers;
     _Atomic int64_t refused_bytes; /* the last answer refuses requests of this size or more; 0 refuses none */
     _Atomic int64_t is_closed;
+    _Atomic int64_t may_not_wait; /* whatever would wait is refused */
     /* Written here. */
     _Atomic int64_t peak_bytes;
     _Atomic int64_t request_bytes;   /* the largest that waits for an answer */
@@ -56,8 +57,8 @@ struct payer current_payer(void);
 /* May block. False if the allocation is refused. */
 bool reserve(struct payer payer, int64_t size_bytes);
 void confirm(struct payer payer, int64_t size_bytes);
-/* Has the worker empty its caches. False if no worker answers for this payer. */
-bool ask_for_caches(struct payer payer);
+/* Trims the pools, and has the worker that answers for this payer, if any, empty its other caches. */
+void ask_for_caches(struct payer payer);
 
 /* ---- blocks.c: which account pays for each live allocation ---- */
 
@@ -65,7 +66,8 @@ enum block_kind { PLAIN, STREAM_ORDERED, PHYSICAL, MAPPING, SUBALLOCATED };
 
 struct block;
 
-/* Takes over the reservation. `context` is the one whose end frees the block, if there is one. */
+/* Takes over the reservation. `context` is the one whose end frees the block, if there is one. A block whose account
+ * has closed meanwhile is unattributed. */
 void record_block(enum block_kind kind, uint64_t key, int64_t size_bytes, struct payer payer, void *context);
 /* Call it before the driver frees, since another thread may be given the same address at once. NULL if unknown. */
 struct block *begin_free(enum block_kind kind, uint64_t key);

@@ -6,6 +6,7 @@ measured as JSON, or ends with the cause.
 
 import ctypes
 import json
+import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from gpuflow.devices import nvml
 from gpuflow.devices.cuda.identity import identify
 from gpuflow.devices.driver.accounts import DriverAccount, DriverMeter, loaded_meter
 
+#: The unit by which a stream-ordered pool grows.
 _BLOCK_BYTES = 32 * 2**20
 #: The driver rounds blocks up, and takes page tables for them.
 _TOLERANCE_BYTES = 4 * 2**20
@@ -23,13 +25,15 @@ _TRIES = 5
 
 
 def _context_bytes() -> int:
+    """It is remembered for good, so this process's own figure goes before the card's, which others change too."""
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     sensors, sizes = nvml.Sensors(identify(0, lambda _: None), lambda _: None), []
     for _ in range(3):
         before_bytes = sensors.free_bytes() or 0
         if status := driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
             sys.exit(f"no CUDA context could be made, with error {status}")
-        sizes.append(before_bytes - (sensors.free_bytes() or 0))
+        own_bytes = (sensors.processes() or {}).get(os.getpid())
+        sizes.append(own_bytes or before_bytes - (sensors.free_bytes() or 0))
         driver.cuDevicePrimaryCtxRelease_v2(0)
     return max(int(statistics.median(sizes)), 0)
 
@@ -62,7 +66,7 @@ def _check(
     sys.exit(f"{name} took {taken_bytes} bytes by the driver's figure, and {held_bytes} by the meter's")
 
 
-def _main() -> None:
+def main() -> None:
     from cupy.cuda import runtime
 
     if (meter := loaded_meter()) is None:
@@ -73,7 +77,3 @@ def _main() -> None:
         allocate, free = runtime.mallocAsync, runtime.freeAsync
         _check(meter, runtime, "cudaMallocAsync", lambda size: allocate(size, 0), lambda address: free(address, 0))
     print(json.dumps({"context_bytes": context_bytes}))
-
-
-if __name__ == "__main__":
-    _main()

@@ -10,6 +10,7 @@ import torch
 from gpuflow.devices.pickling.blocks import Blocks, Place, Reduction
 from gpuflow.devices.pickling.views import HostBytes, View
 
+#: With the process id, which other hosts and containers repeat, it tells this process from all others.
 _IMPORT_ID = uuid.uuid4().hex
 
 

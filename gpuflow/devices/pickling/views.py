@@ -17,6 +17,7 @@ Read: TypeAlias = Callable[[int, int], HostBytes]
 _STAGING_BYTES = 2**25
 #: That of the widest number. Views of different types stay aligned in a span that starts on it.
 _ALIGNMENT_BYTES = 16
+#: Bounds NumPy's exact test for overlap, which can take exponential time.
 _MAX_OVERLAP_WORK = 10_000
 
 

@@ -26,9 +26,10 @@ extern pthread_mutex_t driver_mutex;
 extern bool is_poisoned;
 extern struct calls {
     uint64_t malloc, mallocManaged, free, mallocAsync, freeAsync, memCreate, trim;
-    uint64_t streamSynchronize, deviceSynchronize, launchKernel, contextCreate;
+    uint64_t streamSynchronize, deviceSynchronize, launchKernel, contextCreate, unsafeForCaptures;
 } calls;
 
+void note_unsafe_call(void);
 void unlock_driver(int *unused);
 CUresult check_started(void);
 CUresult check_health(void);

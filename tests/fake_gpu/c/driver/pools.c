@@ -182,6 +182,7 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool) {
 
 #define ENTER_POOL \
     ENTER_HEALTHY; \
+    note_unsafe_call(); \
     REQUIRE(pool && !pool->is_destroyed)
 
 CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep_bytes) {

@@ -32,7 +32,17 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { return CUDA_SUCCESS; }
+/* No graph is captured here, but the calls that would spoil another thread's capture are counted. */
+static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+void note_unsafe_call(void) { calls.unsafeForCaptures += capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL; }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     ENTER_CONTEXT;

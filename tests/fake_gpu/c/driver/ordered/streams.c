@@ -35,6 +35,7 @@ CUresult cuStreamQuery(CUstream stream) {
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER_STREAM(stream);
     calls.streamSynchronize++;
+    note_unsafe_call();
     wait_for_stream(stream);
     return synchronised();
 }

@@ -6,28 +6,38 @@ The driver meter knows all of it. Without that, it is the sum of the blocks, poo
 from collections.abc import Iterable
 from typing import Any
 
-from gpuflow.devices.account import Books
-from gpuflow.devices.cuda.allocator import Block
+from gpuflow.devices.account import AllocationTracker
+from gpuflow.devices.cuda.allocator import ChargedBlock
+from gpuflow.devices.cuda.caches import StoredTensors
 from gpuflow.devices.cuda.rapids import Rmm
 from gpuflow.devices.cuda.upstreams import Upstreams
 from gpuflow.devices.driver.accounts import DriverMeter
 from gpuflow.devices.residents import Buffer, Footprint, Residents, distinct_bytes
 from gpuflow.devices.walking import array_library_of, library_of
 
+#: Ends a chain of owners that runs in a circle.
 _MAX_OWNERS = 32
 
 
-class Holdings:
-    def __init__(self, books: Books, rmm: Rmm, upstreams: Upstreams, driver: DriverMeter | None) -> None:
-        self._books, self._rmm, self._upstreams, self._driver = books, rmm, upstreams, driver
+class ProcessUsage:
+    def __init__(
+        self,
+        tracker: AllocationTracker,
+        rmm: Rmm,
+        upstreams: Upstreams,
+        driver: DriverMeter | None,
+        tensors: StoredTensors,
+    ) -> None:
+        self._tensors = tensors
+        self._tracker, self._rmm, self._upstreams, self._driver = tracker, rmm, upstreams, driver
         self._adopted = Residents()
 
     def adopt(self, value: object) -> int:
         return self._adopted.adopt(value, self._footprint_of)
 
     def resident_bytes(self) -> int:
-        with self._books:
-            total_bytes = self._books.resident_bytes + self._adopted.total_bytes()
+        with self._tracker:
+            total_bytes = self._tracker.resident_bytes + self._adopted.total_bytes()
         if self._driver:
             total_bytes += max(self._driver.unattributed_bytes() - self._rmm.pool_bytes(), 0)
         return total_bytes
@@ -35,14 +45,14 @@ class Holdings:
     def held_bytes(self) -> int:
         if self._driver:
             return self._driver.held_bytes()
-        with self._books:
-            used_bytes = self._books.allocated_bytes + self._adopted.total_bytes()
+        with self._tracker:
+            used_bytes = self._tracker.allocated_bytes + self._adopted.total_bytes()
         cached_bytes = self._upstreams.cached_bytes() + self._rmm.cached_bytes() + self.unused_pool_bytes()
         # A block on its way between a cache and an account shows only in the upstream's own total.
         return max(used_bytes + cached_bytes, self._upstreams.taken_bytes())
 
     def unused_pool_bytes(self) -> int:
-        """What only RMM and CuPy can have. Arrays from before the pool was tapped are adopted."""
+        """What only RMM and CuPy can have. Arrays from before the pool was hooked are adopted."""
         return max(self._rmm.unused_pool_bytes() - self._adopted.total_bytes(), 0) if self._rmm.has_pool else 0
 
     def _footprint_of(self, array: Any) -> Footprint:
@@ -50,11 +60,10 @@ class Holdings:
         if library == "cupy":
             return Footprint(distinct_bytes(array), self._uncharged_buffers(array))
         if library == "torch" and array.is_cuda:
+            self._tensors.watch(array)
             storage = array.untyped_storage()
-            copy_bytes, buffer = (
-                min(array.nbytes, storage.nbytes()),
-                Buffer(storage.data_ptr(), storage.nbytes(), array),
-            )
+            copy_bytes = min(array.nbytes, storage.nbytes())
+            buffer = Buffer(storage.data_ptr(), storage.nbytes(), array)
         elif library in ("jax", "jaxlib") and any(device.platform == "gpu" for device in array.devices()):
             copy_bytes, buffer = array.nbytes, Buffer(id(array), array.nbytes, array)
         elif library == "numba":
@@ -73,7 +82,7 @@ class Holdings:
             if not hasattr(getattr(owner, "data", None), "mem"):
                 break
             memory = owner.data.mem  # type: ignore[union-attr]
-        if isinstance(owner, Block) or self._rmm.has_charged(memory.ptr):
+        if isinstance(owner, ChargedBlock) or self._rmm.has_charged(memory.ptr):
             return []
         is_in_pool = self._rmm.has_pool and library_of(type(owner)) == "rmm"
         return [Buffer(memory.ptr, memory.size, array)] if is_in_pool or not self._driver else []
