@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from benchmarks.harness import output_option, write_results
 from gpuflow.cli.output import print_table
 from gpuflow.models import CostModel, LinkModel
-from gpuflow.models.cost.arrays import Floats
+from gpuflow.models.arrays import Floats
 from gpuflow.planning import search
 
 #: The percent error of each contender in one trial.

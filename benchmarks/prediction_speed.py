@@ -40,9 +40,9 @@ def synthetic(count: int) -> dict[str, list[Observation]]:
 
     return {
         "empty tasks": [Observation({"i": float(i)}, 0, 1e-5) for i in range(count)],
-        "exact law with a pattern": [peaking(size) for size in sizes],
-        "no law, 10 features": [irregular(size, 9, 1) for size in sizes],
-        "no law, 48 features": [irregular(size, 40, 8) for size in sizes],
+        "exact formula with a pattern": [peaking(size) for size in sizes],
+        "no formula, 10 features": [irregular(size, 9, 1) for size in sizes],
+        "no formula, 48 features": [irregular(size, 40, 8) for size in sizes],
     }
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.interpolate import PchipInterpolator
 
 from gpuflow.errors import InputError
-from gpuflow.models.cost.arrays import Floats, medians_by_key, quantities
+from gpuflow.models.arrays import Floats, medians_by_key, quantities
 
 #: Sizes that are closer than this differ more by noise than by size, and are pooled.
 _BINS_PER_DOUBLING = 4

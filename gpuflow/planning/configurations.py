@@ -37,7 +37,7 @@ def search(
     from rows like it. An exception ends the search. No row is measured twice, even if the space repeats it.
     """
     # These load NumPy and SciPy, which planning a front does not need.
-    from gpuflow.models.cost.encoding import checked_rows
+    from gpuflow.models.features import checked_rows
     from gpuflow.planning.explorer import Explorer
 
     max_runs, seed = whole_number(max_runs, "max_runs", least=1), whole_number(seed, "seed", least=0)

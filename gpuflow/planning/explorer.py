@@ -3,17 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtr
 
-from gpuflow.models.cost.arrays import Floats
-from gpuflow.models.cost.encoding import Encoding
-from gpuflow.models.cost.gaussian import GaussianProcess
-from gpuflow.records import Features
+from gpuflow.models.arrays import Floats, Indices
+from gpuflow.models.features import Clean, DerivedColumns, Encoding, FeatureTable
+from gpuflow.models.gaussian import COSTS, GaussianProcess
 
-#: The opening, which no model guides, is this share of the runs.
-_OPENING_SHARE = 0.15
-_LEAST_OPENING_RUNS = 3
+#: The opening, which no model guides, is this share of the runs, and enough of them to show a trend.
+_OPENING_SHARE, _LEAST_OPENING_RUNS = 0.15, 3
 #: Each opening run is the loneliest of this many random rows. The loneliest of all would always be a corner.
 _OPENING_DRAW = 8
 #: With fewer runs, derived columns fit chance.
@@ -26,28 +23,30 @@ _SHORTLIST_ROWS = 300
 
 
 class Explorer:
-    def __init__(self, rows: Sequence[Features], max_runs: int, seed: int) -> None:
-        self._encoding = Encoding(rows)
-        self._x = self._encoding.matrix(rows)
+    def __init__(self, rows: Sequence[Clean], max_runs: int, seed: int) -> None:
+        encoding = Encoding(FeatureTable.of(rows))
+        self._x, self._plain = DerivedColumns(encoding).points(encoding.matrix), len(encoding.columns)
+        # For distances, the ends of a number's range are as far apart as two labels.
+        self._positions = self._x[:, : self._plain] / np.maximum(np.ptp(self._x[:, : self._plain], axis=0), 1e-9)
         self._random = np.random.default_rng(seed)
         self._opening_runs = max(_LEAST_OPENING_RUNS, int(_OPENING_SHARE * max_runs))
-        self._shortlist: NDArray[np.intp] = np.empty(0, dtype=np.intp)
+        self._shortlist: Indices = np.empty(0, dtype=np.intp)
         self._retune_at_runs = 0.0
 
     def choose(self, costs: Mapping[int, float]) -> int:
         """The index of a row that is not yet in `costs`. A failed run's cost is infinite."""
         # Cheapest first: of very many rows, the model reads only the first.
         tried = sorted(costs, key=costs.__getitem__)
-        if len(tried) < self._opening_runs or costs[tried[0]] == costs[tried[-1]]:
+        if len(tried) < self._opening_runs or costs[tried[0]] == costs[tried[-1]] or not self._plain:
             return self._far_from(tried)
         return self._most_promising(tried, _badness(np.array([costs[index] for index in tried])))
 
-    def _untried_sample(self, tried: Sequence[int], size: int) -> NDArray[np.intp]:
+    def _untried_sample(self, tried: Sequence[int], size: int) -> Indices:
         untried = np.delete(np.arange(len(self._x)), list(tried))
         return self._random.choice(untried, min(size, len(untried)), replace=False)
 
     def _far_from(self, tried: Sequence[int]) -> int:
-        plain = self._x[:, : self._encoding.plain]
+        plain = self._positions
         if not tried:
             sample = self._untried_sample(tried, _SAMPLE_ROWS)
             return int(sample[((plain[sample] - plain.mean(axis=0)) ** 2).sum(axis=1).argmin()])
@@ -56,14 +55,16 @@ class Explorer:
         return int(sample[distances.min(axis=1).argmax()])
 
     def _most_promising(self, tried: Sequence[int], badness: Floats) -> int:
-        tune = len(tried) >= self._retune_at_runs or not self._shortlist.size
-        if tune:
-            plain, columns = self._encoding.plain, self._encoding.columns
-            self._process = GaussianProcess(plain, columns if len(tried) >= _LEAST_RUNS_FOR_DERIVED else plain)
+        if len(tried) >= self._retune_at_runs or not self._shortlist.size:
+            self._points = self._x if len(tried) >= _LEAST_RUNS_FOR_DERIVED else self._x[:, : self._plain]
+            process = GaussianProcess(self._points[tried], badness, COSTS, plain=self._plain)
+            self._log_settings = process.log_settings
             self._shortlist = self._untried_sample(tried, _SAMPLE_ROWS)
             self._retune_at_runs = len(tried) * _RETUNING_GROWTH
-        self._process.fit(self._x[tried], badness, tune=tune)
-        mean, deviation = self._process.predict_with_deviation(self._x[self._shortlist])
+        else:
+            points, settings = self._points[tried], self._log_settings
+            process = GaussianProcess(points, badness, COSTS, plain=self._plain, start=settings, evaluations=0)
+        mean, deviation = process.predict(self._points[self._shortlist])
         lead = (badness.min() - mean) / deviation
         expected_improvement = deviation * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
         ranked = self._shortlist[np.argsort(-expected_improvement, kind="stable")]

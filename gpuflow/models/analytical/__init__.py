@@ -4,9 +4,8 @@
 either of those corrected by recorded attempts. Importing this package loads neither SciPy nor scikit-learn.
 """
 
-from gpuflow.models.analytical.catalogue import Catalogue, calibration_extra
 from gpuflow.models.analytical.durations import Duration, DurationModel
-from gpuflow.models.analytical.hardware import Curve, Hardware
+from gpuflow.models.analytical.hardware import Catalogue, Curve, Hardware, calibration_extra
 from gpuflow.models.analytical.transfers import TRANSFER_COLUMNS, corrected_network
 
 __all__ = [

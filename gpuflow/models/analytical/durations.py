@@ -10,21 +10,22 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpuflow.models.analytical.catalogue import object_in
-from gpuflow.models.analytical.growth import Point, grown_s
-from gpuflow.models.analytical.hardware import Hardware, Way
+from gpuflow.models.analytical.extrapolation import Point, grown_s
+from gpuflow.models.analytical.hardware import Hardware, Way, object_in
 from gpuflow.records import Features, Row
 
 #: A task may declare its arithmetic and its memory traffic as features with these names.
 FLOPS, TRAFFIC = "flops", "traffic_bytes"
 
+#: The feature that stands for all those that say the size. No argument can have this name.
 _SIZE = "(size)"
-_MOST_ATTEMPTS = 2000
-_MOST_DISTINCT = 200
+#: The latest attempts, and distinct sets of features among them, that are read. A fit then takes about a second.
+_MOST_ATTEMPTS, _MOST_DISTINCT = 2000, 200
 #: A feature whose logarithm follows that of the size this closely only says the size again.
 _SAME_AS_SIZE = 0.995
 #: Growth is judged at these shares of the largest size. Smaller sizes show mostly overhead.
 _GROWTH_SHARES = (0.25, 0.5, 1.0)
+#: The noise that matters to growth is that of this many largest sizes.
 _SCATTER_ROWS = 12
 #: Means add up to a graph's time, which medians do not. But compiling is no part of it, so no attempt counts for more
 #: than this many medians.

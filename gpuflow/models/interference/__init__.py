@@ -1,10 +1,9 @@
 """How much a task slows down beside another, and the observations to learn that from."""
 
-from gpuflow.models.interference.crowds import crowding_exponent, first_limit
+from gpuflow.models.interference.concurrency import crowding_exponent, first_limit
 from gpuflow.models.interference.learner import SharingLearner, is_measurable
-from gpuflow.models.interference.model import InterferenceModel
-from gpuflow.models.interference.overlaps import observed_slowdowns
-from gpuflow.models.interference.profiles import kind_profile
+from gpuflow.models.interference.model import InterferenceModel, kind_profile
+from gpuflow.models.interference.slowdowns import observed_slowdowns
 
 __all__ = [
     "InterferenceModel",

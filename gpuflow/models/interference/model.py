@@ -1,18 +1,19 @@
 """The slowdown of a kind beside another. docs/kernels.md has the method and its accuracy."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.models.interference.arrays import Indices, Reals
-from gpuflow.models.interference.factors import Factors, fit_factors
-from gpuflow.models.interference.profiles import standardised
-from gpuflow.records import Features
+from gpuflow.models.arrays import Floats, Indices
+from gpuflow.models.features import NUMBER_TYPES, standardised
+from gpuflow.models.interference.completion import Factors, Forests, fit_factors
+from gpuflow.records import Features, Row
 
 #: Two tasks that take turns each take twice as long: sharing neither gains nor loses.
 TAKING_TURNS = 2.0
@@ -27,19 +28,17 @@ _PAIR_SURPRISE = 0.2
 #: with which the typical kind joins an unseen kind's likes.
 _LIKENESS_SCALE = 0.25
 _TYPICAL_LIKENESS = 0.05
-
-
-class _Completion(Protocol):
-    def predict(self, victims: Indices, neighbours: Indices) -> Reals: ...
+#: Counters that do not grow with a kernel's size.
+_INTENSIVE = ("_utilisation", "_rate", "_occupancy", "_efficiency", "_activity", "ipc")
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _PairFit:
     #: One past the last index stands for every kind that is not here.
     index_of: dict[str, int]
     factors: Factors
     #: For pairs of which each kind was seen or has a profile.
-    completion: _Completion
+    completion: Factors | Forests
     #: Each pair's log slowdown as measured, and the share of the prediction that this gets.
     measured: dict[tuple[int, int], tuple[float, float]]
     bounds: tuple[float, float]
@@ -55,7 +54,7 @@ class InterferenceModel:
 
     def __init__(self) -> None:
         self._is_fitted = False
-        self._fit: _Fit | None = None
+        self._fit: _PairFit | None = None
 
     def fit(
         self,
@@ -75,8 +74,7 @@ class InterferenceModel:
         trust = np.ones(len(named)) if weights is None else _checked_numbers("weights", weights, len(named))
         if not values.all():
             raise InputError("a slowdown is time together over time alone, so it cannot be 0")
-        if not isinstance(profiles, Mapping | None):
-            raise InputError(f"profiles must map each kind to its features, not be a {type(profiles).__name__}")
+        _check_profiles(profiles)
         repeats = defaultdict(list)
         for position, pair in enumerate(named):
             if trust[position]:
@@ -85,7 +83,7 @@ class InterferenceModel:
         self._is_fitted = True
         return self
 
-    def predict(self, pairs: Iterable[Sequence[str]]) -> Reals:
+    def predict(self, pairs: Iterable[Sequence[str]]) -> Floats:
         """The slowdown of each pair's first kind. Having seen no pair at all, it answers 2, as for taking turns."""
         if not self._is_fitted:
             raise InputError("call fit before predict")
@@ -102,9 +100,32 @@ class InterferenceModel:
         return np.asarray(np.exp(share * measured + (1 - share) * logs.clip(*fit.bounds)))
 
 
+def kind_profile(kernels: Iterable[Row]) -> Features:
+    """The profile of the kind that launched these rows of `kernels`: means, each kernel weighted by its time."""
+    rows = list(kernels)
+    is_timed = any(row.get("duration_s") for row in rows)
+    sums: dict[str, float] = defaultdict(float)
+    weights: dict[str, float] = defaultdict(float)
+    for row in rows:
+        duration_s, launches = row.get("duration_s"), row.get("launches")
+        weight = (duration_s or 0.0) if is_timed else 1.0
+        values = {
+            "launch_s": duration_s / launches if duration_s and launches else None,
+            "blocks": math.prod(row["grid"]) if row.get("grid") else None,
+            "threads_per_block": math.prod(row["block"]) if row.get("block") else None,
+            **{name: row.get(name) for name in ("registers", "shared_memory_bytes", "theoretical_occupancy")},
+            **{name: value for name, value in (row.get("counters") or {}).items() if name.endswith(_INTENSIVE)},
+        }
+        for name, value in values.items():
+            if weight and value is not None:
+                sums[name] += weight * value
+                weights[name] += weight
+    return {name: total / weights[name] for name, total in sums.items()}
+
+
 def _learn(
-    repeats: Mapping[tuple[str, str], list[int]], logs: Reals, weights: Reals, profiles: Mapping[str, Features]
-) -> _Fit:
+    repeats: Mapping[tuple[str, str], list[int]], logs: Floats, weights: Floats, profiles: Mapping[str, Features]
+) -> _PairFit:
     seen = {kind for pair in repeats for kind in pair}
     # Sorting makes the fit independent of the order of its input.
     kinds, pairs = sorted(seen | profiles.keys(), key=str), sorted(repeats, key=str)
@@ -116,24 +137,22 @@ def _learn(
     trust = shares / shares.mean()
 
     factors = fit_factors(victims, neighbours, means, trust, len(kinds) + 1)
-    completion: _Completion = factors
+    completion: Factors | Forests = factors
     table = standardised([profiles.get(kind, {}) for kind in kinds])
     if table.size:
         has_profile = np.array([bool(profiles.get(kind)) for kind in kinds])
         _borrow_rows(factors.victims, victims, table, has_profile)
         _borrow_rows(factors.neighbours, neighbours, table, has_profile)
     if table.size and len(pairs) >= _PAIRS_FOR_TREES:
-        from gpuflow.models.interference.forests import Forests
-
         of_known = Factors(factors.centre, factors.victims[:-1], factors.neighbours[:-1])
         is_seen = np.array([kind in seen for kind in kinds])
         completion = Forests(table, of_known, is_seen).fit(victims, neighbours, means, trust)
     measured = dict(zip(indices, zip(means, shares, strict=True), strict=True))
     # Effects may add up beyond the worst pair seen, but a guess should not promise a speed-up that none had.
-    return _Fit(index_of, factors, completion, measured, (min(means.min(), 0.0), means.max() + np.log(2)))
+    return _PairFit(index_of, factors, completion, measured, (min(means.min(), 0.0), means.max() + np.log(2)))
 
 
-def _pool(repeats: list[tuple[Reals, Reals]]) -> tuple[Reals, Reals, float]:
+def _pool(repeats: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats, float]:
     """Each pair's mean with outliers pulled in, its total weight, and the variance of one measurement."""
     means, squares, freedom = [], _MEASUREMENT_NOISE**2, 1
     for logs, weights in repeats:
@@ -147,12 +166,12 @@ def _pool(repeats: list[tuple[Reals, Reals]]) -> tuple[Reals, Reals, float]:
     return np.array(means), np.array([weights.sum() for _, weights in repeats]), float(squares / freedom)
 
 
-def _weighted_median(values: Reals, weights: Reals) -> float:
+def _weighted_median(values: Floats, weights: Floats) -> float:
     order = np.lexsort((weights, values))
     return float(np.interp(weights.sum() / 2, weights[order].cumsum() - weights[order] / 2, values[order]))
 
 
-def _borrow_rows(rows: Reals, observed: Indices, table: Reals, has_profile: NDArray[np.bool_]) -> None:
+def _borrow_rows(rows: Floats, observed: Indices, table: Floats, has_profile: NDArray[np.bool_]) -> None:
     """Give each kind that was never observed in a role the rows of the kinds whose profiles are most like its own."""
     is_observed = np.isin(np.arange(len(table)), observed)
     lenders = np.flatnonzero(is_observed & has_profile)
@@ -175,7 +194,18 @@ def _checked_pairs(pairs: Iterable[Sequence[str]]) -> list[tuple[str, str]]:
     return checked
 
 
-def _checked_numbers(name: str, values: ArrayLike, count: int) -> Reals:
+def _check_profiles(profiles: object) -> None:
+    if not isinstance(profiles, Mapping | None):
+        raise InputError(f"profiles must map each kind to its features, not be a {type(profiles).__name__}")
+    for profile in (profiles or {}).values():
+        if not isinstance(profile, Mapping):
+            raise InputError(f"a profile must map names to numbers or labels, not be {profile!r:.60}")
+        for name, value in profile.items():
+            if value is not None and not isinstance(value, (str, *NUMBER_TYPES)):
+                raise InputError(f"the feature {name!r} must be a number or a label, not {value!r:.60}")
+
+
+def _checked_numbers(name: str, values: ArrayLike, count: int) -> Floats:
     try:
         numbers = np.asarray(values, dtype=float)
     except (TypeError, ValueError):

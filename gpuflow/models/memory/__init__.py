@@ -1,8 +1,7 @@
 """Learning how much memory a task needs, from the earlier attempts of its kind."""
 
-from gpuflow.models.memory.evidence import Forecast, Observation, observations_of
-from gpuflow.models.memory.forecaster import ROOM_AFTER_LOWER_BOUND, Forecaster
-from gpuflow.models.memory.learner import KindLearner
+from gpuflow.models.memory.forecaster import ROOM_AFTER_LOWER_BOUND, Forecast, Forecaster
+from gpuflow.models.memory.history import KindLearner, Observation, observations_of
 from gpuflow.models.memory.model import MemoryModel
 
 __all__ = [

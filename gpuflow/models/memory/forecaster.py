@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
-from gpuflow.models.memory.calibration import Margin
-from gpuflow.models.memory.coverage import Combinations, Coverage
-from gpuflow.models.memory.evidence import Forecast
-from gpuflow.models.memory.features import Clean, Encoding, clean
-from gpuflow.models.memory.laws import Law
-from gpuflow.models.memory.patterns import Shape
-from gpuflow.models.memory.predictors import ByLaw, Predictor
+from gpuflow.models.features import Clean, Encoding, clean
+from gpuflow.models.memory.formulas import Formula
+from gpuflow.models.memory.margins import Margin
+from gpuflow.models.memory.novelty import Combinations, Coverage
+from gpuflow.models.memory.patterns import Pattern, Shape
 from gpuflow.records import Features
 
+#: A bound must fit a 64-bit column, even when it is widened.
 _LOG_LARGEST = math.log(2**61)
-#: Typical errors below which a predictor is trusted more, and below which a law is true and may extrapolate freely.
+#: Typical errors below which a predictor is trusted more, and a formula is true and may extrapolate freely.
 _SLIGHT_NOISE, _EXACT_NOISE = 0.01, 0.001
 #: How far an inexact predictor may pass the largest peak within the features' ranges.
 _LEEWAY = 0.1
@@ -22,16 +22,36 @@ ROOM_AFTER_LOWER_BOUND = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Bounder:
-    """A predictor with its margin."""
+class Forecast:
+    """What to expect of a task that has not run yet."""
 
-    predictor: Predictor
-    margin: Margin
+    upper_bytes: int
+    likely_bytes: int
+    duration_s: float | None
+    #: None where steps would save little, or the run time is too unsure to place them.
+    pattern: Pattern | None
+    #: For a user: the predictor, the number of attempts, and any reason for uncertainty.
     basis: str
 
 
+class PeakPredictor(Protocol):
+    def __call__(self, row: list[float], /) -> tuple[float, float]:
+        """A centre and a relative spread, on the log scale of the peaks."""
+
+
 @dataclass(frozen=True, slots=True)
-class Fit:
+class Bounder:
+    """A predictor with its margin."""
+
+    predict: PeakPredictor
+    margin: Margin
+    basis: str
+    #: A bare formula is trusted further beyond the attempts than the other predictors.
+    is_formula: bool
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryFit:
     """All that was learned from a kind's complete attempts. Peaks are on the scale log(bytes + offset)."""
 
     encoding: Encoding
@@ -47,7 +67,7 @@ class Fit:
     largest: float
     ceiling: float
     noise: float
-    run_time: Law | None
+    run_time: Formula | None
     shape: Shape | None
 
     def estimate(self, features: Clean) -> tuple[float, float, float | None, str]:
@@ -61,37 +81,37 @@ class Fit:
         basis = bounder.basis
         if self.largest == 0:
             return 0.0, 0.0, duration_s, basis
-        centre, spread = bounder.predictor.predict(row)
-        doubt, distance = self.coverage.doubt(features)
-        unfamiliar = 0.0 if bounder is self.plain else self.combinations.doubt(row)
+        centre, spread = bounder.predict(row)
+        uncertainty, distance = self.coverage.uncertainty(features)
+        unfamiliar = 0.0 if bounder is self.plain else self.combinations.uncertainty(row)
         upper = centre + math.hypot(bounder.margin.above(centre, spread), unfamiliar)
-        limit = self.largest + _LEEWAY + self._most_growth(bounder.predictor, distance)
+        limit = self.largest + _LEEWAY + self._most_growth(bounder, distance)
         if self.noise > _SLIGHT_NOISE or bounder is self.plain:
             centre = min(centre, limit)
             upper = min(upper, max(self.ceiling, centre + max(self.ceiling - self.largest, self.noise, unfamiliar)))
-        elif not isinstance(bounder.predictor, ByLaw) or self.noise > _EXACT_NOISE:
+        elif not bounder.is_formula or self.noise > _EXACT_NOISE:
             # The plain bound says little of a kind that is predicted this well, so only wild answers are held back.
             centre, upper = min(centre, limit + 1), min(upper, limit + 1.1)
         growth = self.coverage.growth(features)
         if growth != 1:
-            upper += max(0.0, math.log(growth) - doubt)
+            upper += max(0.0, math.log(growth) - uncertainty)
             basis += ", scaled by size"
-        elif doubt > 0.01:
+        elif uncertainty > 0.01:
             basis += ", extrapolating"
         likely_bytes = max(0.0, math.exp(min(centre, _LOG_LARGEST)) - self.offset) * growth
-        upper_bytes = math.exp(min(upper + doubt, _LOG_LARGEST)) - self.offset
+        upper_bytes = math.exp(min(upper + uncertainty, _LOG_LARGEST)) - self.offset
         return min(likely_bytes, upper_bytes), upper_bytes, duration_s, basis
 
-    def _most_growth(self, predictor: Predictor, distance: float) -> float:
+    def _most_growth(self, bounder: Bounder, distance: float) -> float:
         """Above the largest peak, for a task that far beyond the ranges: at most as the square, or the cube."""
-        if isinstance(predictor, ByLaw):
+        if bounder.is_formula:
             return (2 if self.noise > _SLIGHT_NOISE else 3) * distance
         # A slope that was fitted over a narrow range can be anything. Faster than linear must have been seen.
         return max(distance, 2 * min(distance, self.largest - self.smallest))
 
 
 @dataclass(frozen=True, slots=True)
-class Floor:
+class LowerBound:
     """An attempt that was cut short above what the fit expects of it."""
 
     features: Clean
@@ -103,8 +123,8 @@ class Floor:
 class Forecaster:
     """A kind's model at one moment. Safe to use from any thread."""
 
-    fit: Fit
-    floors: tuple[Floor, ...] = ()
+    fit: MemoryFit
+    lower_bounds: tuple[LowerBound, ...] = ()
     #: Above 1 while the model rests on attempts of other code.
     widening: float = 1.0
     note: str = ""
@@ -113,13 +133,13 @@ class Forecaster:
         cleaned = clean(features)
         likely, upper, duration_s, basis = self.fit.estimate(cleaned)
         upper *= self.widening
-        floors = [floor for floor in self.floors if likely >= 0.99 * floor.likely_bytes]
-        if floors:
+        lower_bounds = [lower for lower in self.lower_bounds if likely >= 0.99 * lower.likely_bytes]
+        if lower_bounds:
             # What stopped one task is a warning for every task that is expected to need as much.
-            upper = max(upper, ROOM_AFTER_LOWER_BOUND * max(floor.reached_bytes for floor in floors))
-            likely = max([likely, *(floor.reached_bytes for floor in floors if floor.features == cleaned)])
+            upper = max(upper, ROOM_AFTER_LOWER_BOUND * max(lower.reached_bytes for lower in lower_bounds))
+            likely = max([likely, *(lower.reached_bytes for lower in lower_bounds if lower.features == cleaned)])
             basis += ", raised after an attempt ran out of memory"
         upper_bytes = math.ceil(upper)
         shape = self.fit.shape
-        pattern = shape.pattern(upper_bytes, duration_s) if shape and duration_s and not floors else None
+        pattern = shape.pattern(upper_bytes, duration_s) if shape and duration_s and not lower_bounds else None
         return Forecast(upper_bytes, round(likely), duration_s, pattern, basis + self.note)

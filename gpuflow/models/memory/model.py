@@ -6,10 +6,11 @@ from numbers import Real
 from typing import Any
 
 from gpuflow.errors import InputError
-from gpuflow.models.memory.evidence import Forecast, Observation
-from gpuflow.models.memory.learner import KindLearner
+from gpuflow.models.memory.forecaster import Forecast
+from gpuflow.models.memory.history import KindLearner, Observation
 from gpuflow.records import Features
 
+#: Bytes are stored in 64 bits.
 _LARGEST = 2**62
 
 

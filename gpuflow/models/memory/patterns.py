@@ -3,27 +3,32 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
-from gpuflow.models.memory.evidence import Pattern
-from gpuflow.models.memory.features import Array
+from gpuflow.models.arrays import Floats
 
-MAX_CURVES = 48
-_LEAST_CURVES = 3
+#: Steps of (from this many seconds, bytes). The last holds until the task ends.
+Pattern: TypeAlias = tuple[tuple[float, int], ...]
+
+#: The latest curves that a fit reads, which bounds its work, and the fewest that show how much curves differ.
+MAX_CURVES, _LEAST_CURVES = 48, 3
 #: Shorter tasks end before a step could be acted on.
 _LEAST_DURATION_S = 0.05
-_MAX_POINTS = 256
-_CELLS = 96
+#: Steps begin at cells of about a hundredth of the run time, so a curve needs no more points than a few in each.
+_CELLS, _MAX_POINTS = 96, 256
+#: Each step changes a lease, and later ones save little.
 _MAX_STEPS = 5
 #: Of the byte-seconds of a flat bound: what a pattern must save, and what each further step must.
 _LEAST_SAVING, _LEAST_STEP_SAVING = 0.1, 0.02
 #: The share of past curves that a pattern need not cover. Outgrowing a step only makes a lease grow.
 _UNCOVERED = 0.05
+#: How much earlier or later than before even a steady task may reach a step: in seconds, and as a share of the time.
 _JITTER_S, _LEAST_STRETCH = 0.01, 0.02
 
 
-def as_curve(usage: Sequence[tuple[float, int]], duration_s: float) -> Array | None:
+def as_curve(usage: Sequence[tuple[float, int]], duration_s: float) -> Floats | None:
     """Two rows, of seconds and of bytes, starting at 0 s. A long series is thinned, keeping its maxima."""
     if duration_s < _LEAST_DURATION_S:
         return None
@@ -56,7 +61,7 @@ class Shape:
         return tuple(steps) if len(steps) > 1 else None
 
 
-def fit_shape(curves: Sequence[Array], durations: Array, expected: Array, bounds: Array) -> Shape | None:
+def fit_shape(curves: Sequence[Floats], durations: Floats, expected: Floats, bounds: Floats) -> Shape | None:
     """`expected` and `bounds` are the run time and the upper bound that each curve's task would be given."""
     count = len(curves)
     if count < _LEAST_CURVES or bounds.min() <= 0:
@@ -86,7 +91,7 @@ def fit_shape(curves: Sequence[Array], durations: Array, expected: Array, bounds
     return best[1]
 
 
-def _most_held(curves: Sequence[Array], time_units: Array, lives: Array, edges: Array) -> Array:
+def _most_held(curves: Sequence[Floats], time_units: Floats, lives: Floats, edges: Floats) -> Floats:
     """Each curve's maximum in each cell, had it run a little faster or slower."""
     logs = np.log(np.maximum(lives, 1e-9))
     unsteadiness = float(np.median(np.abs(logs - np.median(logs))))
@@ -101,17 +106,17 @@ def _most_held(curves: Sequence[Array], time_units: Array, lives: Array, edges: 
     return held
 
 
-def _envelope(levels: Array, widths: Array) -> Array:
+def _envelope(levels: Floats, widths: Floats) -> Floats:
     """The highest level in each cell, without the few curves that raise it most."""
     if spared := int(_UNCOVERED * len(levels)):
         # Against the level without any `spared` curves, so that late tasks cannot hide behind each other.
         excesses = np.maximum(levels - np.partition(levels, -spared - 1, axis=0)[-spared - 1], 0) @ widths
         levels = levels[np.argsort(excesses, kind="stable")[:-spared]]
-    envelope: Array = levels.max(axis=0)
+    envelope: Floats = levels.max(axis=0)
     return envelope
 
 
-def _staircase(envelope: Array, widths: Array) -> tuple[float, list[int], list[float]]:
+def _staircase(envelope: Floats, widths: Floats) -> tuple[float, list[int], list[float]]:
     """The area, first cells and heights of the cheapest few steps above an envelope."""
     ends = np.cumsum(widths)
     is_span = np.triu(np.ones((_CELLS, _CELLS), bool))

@@ -43,7 +43,7 @@ def test_an_unknown_kind_has_no_bound():
 
 
 @pytest.mark.parametrize(
-    ("law", "count"),
+    ("formula", "count"),
     [
         (lambda n, m: n * MB, 2),
         (lambda n, m: n * MB + 96, 2),
@@ -54,11 +54,11 @@ def test_an_unknown_kind_has_no_bound():
         (lambda n, m: 4096 + 8000 * n * n + 4000 * n * m, 6),
     ],
 )
-def test_an_exact_law_is_found_at_once(law, count):
+def test_an_exact_formula_is_found_at_once(formula, count):
     shapes = [(9, 70), (131, 23), (33, 41), (58, 97), (17, 11), (101, 59)][:count]
-    found = forecast([({"n": n, "m": m}, law(n, m)) for n, m in shapes], {"n": 77, "m": 50})
-    assert found.likely_bytes == pytest.approx(law(77, 50), rel=0.002)
-    assert 1 < found.upper_bytes / law(77, 50) < 1.12
+    found = forecast([({"n": n, "m": m}, formula(n, m)) for n, m in shapes], {"n": 77, "m": 50})
+    assert found.likely_bytes == pytest.approx(formula(77, 50), rel=0.002)
+    assert 1 < found.upper_bytes / formula(77, 50) < 1.12
     assert found.basis.startswith("law in")
 
 
@@ -82,7 +82,7 @@ def test_a_tiny_input_is_not_taken_for_the_size():
     assert taught([({"input_bytes": 5003}, 807 * MB)]).upper_bound("k", {"input_bytes": 90 * MB}) < 10 * GB
 
 
-def test_labels_select_laws():
+def test_labels_select_formulas():
     widths = {"float32": 4, "float64": 8}
     history = [({"n": n, "type": name}, n * width) for n in range(MB, 9 * MB, MB) for name, width in widths.items()]
     model = taught(history)
@@ -91,7 +91,7 @@ def test_labels_select_laws():
     assert forecast(history, {"n": MB, "type": "complex128"}).basis.endswith("extrapolating")
 
 
-def test_a_relation_that_is_no_law_is_learned_from_similar_tasks():
+def test_a_relation_that_is_no_formula_is_learned_from_similar_tasks():
     def peak(x):
         return int(GB * (3 + np.sin(x)))
 
@@ -146,7 +146,7 @@ def test_drift_is_followed(before, factor, after):
     assert 1.02 < model.upper_bound("k", {}) / (factor * GB) < 1.25
 
 
-def test_one_outlier_does_not_spoil_a_law():
+def test_one_outlier_does_not_spoil_a_formula():
     history = [({"n": n}, n * MB) for n in range(10, 110)]
     history[20] = ({"n": 30}, 3000 * MB)
     assert forecast(history, {"n": 50}).likely_bytes == pytest.approx(50 * MB, rel=0.02)

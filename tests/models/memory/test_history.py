@@ -8,7 +8,9 @@ import pytest
 
 from gpuflow.errors import InputError
 from gpuflow.models import MemoryModel
-from gpuflow.models.memory import KindLearner, Observation, observations_of, track
+from gpuflow.models.memory import KindLearner, Observation, observations_of
+from gpuflow.models.memory.history import MAX_ATTEMPTS
+from gpuflow.models.memory.selection import ModelSelection
 
 MB = 10**6
 
@@ -59,7 +61,7 @@ def test_one_attempt_rescales_what_was_borrowed(factor):
     assert 1 < model.upper_bound("k", {"n": 50}, version="old") / (50 * MB) < 1.05
 
 
-def test_a_version_with_another_law_stops_borrowing():
+def test_a_version_with_another_formula_stops_borrowing():
     model = linear("old")
     for n in (10, 40, 25, 60):
         model.observe("k", {"n": n}, 1000 * n * n, version="new")
@@ -68,10 +70,8 @@ def test_a_version_with_another_law_stops_borrowing():
 
 def test_a_long_history_takes_bounded_room_and_few_fits(monkeypatch):
     fitted = []
-    fit_attempts = track.fit_attempts
-    monkeypatch.setattr(
-        track, "fit_attempts", lambda rows, *rest: fitted.append(len(rows)) or fit_attempts(rows, *rest)
-    )
+    fit = ModelSelection.fit
+    monkeypatch.setattr(ModelSelection, "fit", lambda self, rows: fitted.append(len(rows)) or fit(self, rows))
     model, sizes = MemoryModel(), []
     for errors in np.random.default_rng(0).normal(0, 0.1, (2, 6000)):
         fitted.clear()
@@ -79,7 +79,7 @@ def test_a_long_history_takes_bounded_room_and_few_fits(monkeypatch):
             model.observe("k", {}, int(1000 * MB * math.exp(error)))
         sizes.append(len(pickle.dumps(model)))
     assert sizes[1] < 1.05 * sizes[0]
-    assert max(fitted) <= track.WINDOW
+    assert max(fitted) <= MAX_ATTEMPTS
     assert len(fitted) < 40
 
 

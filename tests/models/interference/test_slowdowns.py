@@ -27,14 +27,14 @@ def test_a_partial_overlap_blames_only_the_shared_time_and_counts_for_less():
     assert weights[0] < weights[1]
 
 
-def test_a_crowd_is_divided_among_its_members():
+def test_a_slowdown_is_divided_among_the_co_tenants():
     assert observed_slowdowns([attempt(1), attempt(4, {"a": 12})]).slowdowns == pytest.approx([2])
 
 
-def test_mixed_company_is_told_apart():
+def test_mixed_co_tenants_are_told_apart():
     # A neighbour of kind b adds nothing, and one of kind c adds the time alone.
-    crowds = [attempt(1 + c, {"b": b * (1 + c), "c": c * (1 + c)}) for b, c in [(1, 1), (2, 1), (1, 2), (3, 1)] * 5]
-    assert learned([attempt(1), *crowds], "b", "c") == pytest.approx([1, 2], rel=0.05)
+    mixed = [attempt(1 + c, {"b": b * (1 + c), "c": c * (1 + c)}) for b, c in [(1, 1), (2, 1), (1, 2), (3, 1)] * 5]
+    assert learned([attempt(1), *mixed], "b", "c") == pytest.approx([1, 2], rel=0.05)
 
 
 def test_size_is_not_mistaken_for_interference():
@@ -65,7 +65,7 @@ def test_a_slow_first_attempt_does_not_hide_a_slowdown():
         [attempt(1) | {"concurrency": None}, attempt(1) | {"duration_s": None}, attempt(2, {"b": 2})],
         [attempt(1), attempt(2, {"b": 2}) | {"extra": None, "features": None}],
     ],
-    ids=["none", "never shared", "never alone", "size and company confounded", "unfinished", "unknown", "no overlaps"],
+    ids=["none", "never shared", "never alone", "size and sharing confounded", "unfinished", "unknown", "no overlaps"],
 )
 def test_what_shows_no_slowdown_gives_no_observation(attempts):
     assert observed_slowdowns(attempts) == ([], [], [])

@@ -1,7 +1,7 @@
-"""How many tasks of one kind it pays to run on a device, from attempts that ran in crowds of different sizes.
+"""How many tasks of one kind it pays to run on a device, from attempts that ran at different levels of concurrency.
 
 Pairs cannot say this: two cores run two tasks at full speed, and a third gains nothing. The answer is also the next
-experiment. Doubt favours the larger crowd, which is then measured, so noise costs little sharing.
+experiment. Uncertainty favours the higher level, which is then measured, so noise costs little sharing.
 """
 
 import math
@@ -12,23 +12,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.models.interference.arrays import Reals
-from gpuflow.models.interference.overlaps import outlier_weights
-from gpuflow.models.interference.profiles import standardised
+from gpuflow.models.arrays import Floats
+from gpuflow.models.features import standardised
+from gpuflow.models.interference.slowdowns import robust_fit
 from gpuflow.records import Row
 
-#: The sizes of crowd that are tried. The last stands for any number.
+#: The levels of concurrency that are tried. The last stands for any number.
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 4096)
 _BOUNDARIES = [math.sqrt(lower * upper) for lower, upper in pairwise(LEVELS)]
 
 #: While tasks are held back, each end leaves a place empty for a trip to the scheduler.
 _TRIP_S = 0.005
-#: In log throughput: what counts as a rise, and what an untried smaller crowd must be able to gain.
+#: In log throughput: what counts as a rise, and what an untried lower level must be able to gain.
 _RISE = 0.05
 _WORTH_TRYING = 0.1
-#: A crowd that was last measured this many attempts ago may be better by a factor of e, so in the end it is retried.
+#: A level that was last measured this many attempts ago may be better by a factor of e, so in the end it is retried.
 _STALE_ATTEMPTS = 1500
-#: Past this standard error, nothing is concluded from the smaller crowd's figure either.
+#: Past this standard error, nothing is concluded from the lower level's figure either.
 _VAGUE = 0.2
 #: The spread of log run times until the attempts show their own, and how many attempts that guess is worth.
 _FIRST_NOISE, _FIRST_NOISE_COUNT = 0.15, 2
@@ -36,31 +36,31 @@ _FIRST_NOISE, _FIRST_NOISE_COUNT = 0.15, 2
 _WAITING_CPU_SHARE = 0.15
 
 
-class _Level(NamedTuple):
+class _Throughput(NamedTuple):
     size: int
     attempts: int
     log_throughput: float
     #: How much better than measured it may be, by its own attempts' noise and age.
-    doubt: float
+    uncertainty: float
     column: int
 
 
-def own_crowd(row: Row) -> float:
+def own_concurrency(row: Row) -> float:
     """The mean number of tasks of the attempt's kind on its device while it ran, itself included."""
     overlap_s = (row.get("extra") or {}).get("overlap_s") or {}
     total_s = sum(overlap_s.values())
     return float(1 + (row["concurrency"] - 1) * overlap_s.get(row["kind"], 0.0) / total_s) if total_s else 1.0
 
 
-def level_of(crowd: float) -> int:
-    return LEVELS[bisect_left(_BOUNDARIES, crowd)]
+def level_of(concurrency: float) -> int:
+    return LEVELS[bisect_left(_BOUNDARIES, concurrency)]
 
 
 def first_limit(row: Row) -> int:
     """What to try after a kind's first attempt."""
     cpu_s = (row.get("extra") or {}).get("cpu_s")
     mostly_waits = cpu_s is not None and cpu_s < _WAITING_CPU_SHARE * row["duration_s"]
-    return LEVELS[-1] if mostly_waits else level_of(4 * own_crowd(row))
+    return LEVELS[-1] if mostly_waits else level_of(4 * own_concurrency(row))
 
 
 def best_limit(rows: Sequence[Row], ages: Sequence[int]) -> int:
@@ -82,9 +82,9 @@ def best_limit(rows: Sequence[Row], ages: Sequence[int]) -> int:
         return best.size
     if below is None:
         return level_of(2 * best.size)
-    rival = max(levels[:-1], key=lambda level: level.log_throughput)
-    if best.log_throughput < rival.log_throughput + _RISE:
-        cannot_tell = best.attempts >= 2 * best.size and _error(best, rival, covariance) > _VAGUE
+    leader = max(levels[:-1], key=lambda level: level.log_throughput)
+    if best.log_throughput < leader.log_throughput + _RISE:
+        cannot_tell = best.attempts >= 2 * best.size and _error(best, leader, covariance) > _VAGUE
         return level_of(2 * best.size) if cannot_tell else best.size
     scales_well = best.log_throughput - levels[0].log_throughput > 0.75 * math.log(best.size / levels[0].size)
     return level_of((4 if scales_well else 2) * best.size)
@@ -92,76 +92,76 @@ def best_limit(rows: Sequence[Row], ages: Sequence[int]) -> int:
 
 def crowding_exponent(rows: Sequence[Row]) -> tuple[float, float]:
     """The `a` for which run time grows as concurrency to the power `a`, and its standard error."""
-    crowding = np.log([max(row["concurrency"], 1.0) for row in rows])
+    log_concurrency = np.log([max(row["concurrency"], 1.0) for row in rows])
     logs = np.log([row["duration_s"] for row in rows])
-    slopes, covariance, _ = _regress(logs, np.column_stack([crowding, np.ones(len(rows))]), rows, np.ones(len(rows)))
+    slopes, covariance, _ = _regress(
+        logs, np.column_stack([log_concurrency, np.ones(len(rows))]), rows, np.ones(len(rows))
+    )
     return float(slopes[0]), math.sqrt(covariance[0, 0])
 
 
-def _rising(levels: list[_Level], covariance: Reals) -> list[_Level]:
-    """The levels that beat all smaller ones, or may. Past a fall, a level no longer gets the benefit of the doubt."""
+def _rising(levels: list[_Throughput], covariance: Floats) -> list[_Throughput]:
+    """The levels that beat all smaller ones, or may. Past a fall, a level no longer counts on its uncertainty."""
     rising, is_hopeful = [levels[0]], True
     for level in levels[1:]:
-        rival = max(rising, key=lambda each: each.log_throughput)
-        rise, error = level.log_throughput - rival.log_throughput, _error(level, rival, covariance)
-        doubt = max(level.doubt, error if error > _VAGUE else 0.0) if is_hopeful else 0.0
-        if rise + doubt >= _RISE:
+        leader = max(rising, key=lambda each: each.log_throughput)
+        rise, error = level.log_throughput - leader.log_throughput, _error(level, leader, covariance)
+        uncertainty = max(level.uncertainty, error if error > _VAGUE else 0.0) if is_hopeful else 0.0
+        if rise + uncertainty >= _RISE:
             rising.append(level)
         is_hopeful = rise >= _RISE or (rising[-1] is level and rise > -_RISE)
     return rising
 
 
-def _error(one: _Level, other: _Level, covariance: Reals) -> float:
+def _error(one: _Throughput, other: _Throughput, covariance: Floats) -> float:
     """Of the difference between their log throughputs."""
     block = covariance[np.ix_([one.column, other.column], [one.column, other.column])]
     return math.sqrt(max(0.0, block[0, 0] + block[1, 1] - 2 * block[0, 1]))
 
 
-def _is_worth_trying(size: int, best: _Level, below: _Level | None, levels: list[_Level]) -> bool:
-    """Whether a smaller crowd could beat the best, if it were no slower than the next smaller one that was measured."""
+def _is_worth_trying(size: int, best: _Throughput, below: _Throughput | None, levels: list[_Throughput]) -> bool:
+    """Whether a lower level could beat the best, if it were no slower than the next smaller one that was measured."""
     if below is None:
         return True
-    # Trips to the scheduler leave a crowd short of its limit, so its attempts may have counted for smaller ones.
+    # Trips to the scheduler leave a kind short of its limit, so its attempts may have counted for smaller ones.
     nearby_attempts = sum(level.attempts for level in levels if best.size / 2.1 < level.size < best.size)
     if below.size == size or nearby_attempts >= min(8 + 2 * size, 24):
         return False
     return below.log_throughput + math.log(size / below.size) > best.log_throughput + _WORTH_TRYING
 
 
-def _measure(rows: Sequence[Row], ages: Reals) -> tuple[list[_Level], Reals]:
-    """The throughput of each size of crowd for tasks of equal features, smallest first, and their covariance."""
-    crowds = np.array([own_crowd(row) for row in rows])
-    sizes, columns = np.unique([level_of(crowd) for crowd in crowds], return_inverse=True)
+def _measure(rows: Sequence[Row], ages: Floats) -> tuple[list[_Throughput], Floats]:
+    """The throughput of each level for tasks of equal features, smallest first, and their covariance."""
+    concurrencies = np.array([own_concurrency(row) for row in rows])
+    sizes, columns = np.unique([level_of(concurrency) for concurrency in concurrencies], return_inverse=True)
     members = np.eye(len(sizes))[columns]
     newest = np.array([ages[columns == column].min() for column in range(len(sizes))])
     weights = 0.5 ** ((ages - newest[columns]) / (32 + 4 * sizes[columns]))
-    logs = np.log(crowds / (np.array([row["duration_s"] for row in rows]) + _TRIP_S))
-    slopes, covariance, noise = _regress(logs, members, rows, weights, strangers=True)
-    doubts = noise / np.sqrt(weights @ members) + newest / _STALE_ATTEMPTS
+    logs = np.log(concurrencies / (np.array([row["duration_s"] for row in rows]) + _TRIP_S))
+    slopes, covariance, noise = _regress(logs, members, rows, weights, other_kinds=True)
+    uncertainties = noise / np.sqrt(weights @ members) + newest / _STALE_ATTEMPTS
     return [
-        _Level(int(size), int(members[:, column].sum()), float(slopes[column]), float(doubts[column]), column)
+        _Throughput(
+            int(size), int(members[:, column].sum()), float(slopes[column]), float(uncertainties[column]), column
+        )
         for column, size in enumerate(sizes)
     ], covariance
 
 
 def _regress(
-    logs: Reals, effects: Reals, rows: Sequence[Row], weights: Reals, *, strangers: bool = False
-) -> tuple[Reals, Reals, float]:
+    logs: Floats, effects: Floats, rows: Sequence[Row], weights: Floats, *, other_kinds: bool = False
+) -> tuple[Floats, Floats, float]:
     """Slopes for the effects, allowing for the tasks' features and, if asked, for neighbours of other kinds.
 
-    Also returns their covariance, which is large where size cannot be told from company, and the noise of one attempt.
+    Also their covariance, which is large where size cannot be told from concurrency, and the noise of one attempt.
     """
     others = [standardised([{**(row.get("features") or {}), "_code": str(row.get("kind_version"))} for row in rows])]
-    if strangers:
-        others.append(np.log1p([[max(0.0, row["concurrency"] - own_crowd(row))] for row in rows]))
+    if other_kinds:
+        others.append(np.log1p([[max(0.0, row["concurrency"] - own_concurrency(row))] for row in rows]))
     design = np.hstack([effects, *others])
-    ridge = np.diag(np.where(np.arange(design.shape[1]) < effects.shape[1], 1e-6, 0.02))
-    trust = weights
-    for _ in range(3):
-        inverse = np.linalg.inv((design.T * trust) @ design + ridge)
-        slopes = inverse @ (design.T * trust) @ logs
-        residuals = logs - design @ slopes
-        trust = weights * outlier_weights(residuals)
+    ridge = np.where(np.arange(design.shape[1]) < effects.shape[1], 1e-6, 0.02)
+    slopes, _, trust = robust_fit(design, logs, weights, ridge)
+    residuals = logs - design @ slopes
     freedom = max(0.0, weights.sum() - design.shape[1]) + _FIRST_NOISE_COUNT
     variance = (trust @ residuals**2 + _FIRST_NOISE_COUNT * _FIRST_NOISE**2) / freedom
-    return slopes, variance * np.linalg.inv((design.T * weights) @ design + ridge), math.sqrt(variance)
+    return slopes, variance * np.linalg.inv((design.T * weights) @ design + np.diag(ridge)), math.sqrt(variance)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from gpuflow.errors import InputError
-from gpuflow.models import CostModel
-from gpuflow.models.cost import blend, gaussian
-from gpuflow.models.cost.model import METHODS
+from gpuflow.models import CostModel, gaussian
+from gpuflow.models.cost import METHODS
 
 pytestmark = pytest.mark.filterwarnings("error")
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -48,8 +47,7 @@ def test_learns_a_cliff_in_a_product_and_a_taste_for_powers_of_two():
 
 
 def test_rows_past_the_gaussian_limit_are_sampled_fairly(monkeypatch):
-    for module in (gaussian, blend):
-        monkeypatch.setattr(module, "MAX_ROWS", 40)
+    monkeypatch.setattr(gaussian, "MAX_ROWS", 40)
     assert fitted(SPACE, smooth).predict(SPACE) == pytest.approx(list(map(smooth, SPACE)), rel=0.02)
 
 
@@ -61,7 +59,7 @@ def test_linear_is_exact_on_a_plane():
 
 @pytest.mark.parametrize("method", ["auto", "scaling"])
 @pytest.mark.parametrize(
-    "law",
+    "growth",
     [
         lambda n: 1e-5 + 1e-9 * n,
         lambda n: 1e-3 + 1e-9 * n**2,
@@ -71,9 +69,9 @@ def test_linear_is_exact_on_a_plane():
         lambda n: 1 + 1e4 / n,
     ],
 )
-def test_extrapolates_one_size(method, law):
-    model = fitted([{"n": 2**power, "dtype": "f4"} for power in range(5, 14)], lambda row: law(row["n"]), method)
-    assert model.predict([{"n": 3000}, {"n": 100_000}]) == pytest.approx([law(3000), law(100_000)], rel=0.01)
+def test_extrapolates_one_size(method, growth):
+    model = fitted([{"n": 2**power, "dtype": "f4"} for power in range(5, 14)], lambda row: growth(row["n"]), method)
+    assert model.predict([{"n": 3000}, {"n": 100_000}]) == pytest.approx([growth(3000), growth(100_000)], rel=0.01)
 
 
 def test_two_sizes_a_little_off_a_line_are_not_taken_for_a_parabola():

@@ -1,7 +1,8 @@
 """How a task's time grows past the largest size that was seen.
 
-A free fit to a few sizes mistakes a cache's edge for a higher power, and is soon far off. So growth is linear unless
-the attempts clearly show more, and the calibrated roofline says where the next edges lie.
+This is a rule and not a fit. Given three sizes from a shared machine, `fit_growth` takes noise or a cache's edge for a
+higher power, and has twice the error on linear tasks. So growth is linear unless the attempts clearly show more, and
+the calibrated roofline says where the next edges lie.
 """
 
 import math

@@ -3,9 +3,16 @@ import pytest
 from gpuflow.models.interference import SharingLearner, crowding_exponent, first_limit
 
 
-def attempt(crowd, duration_s, **columns):
-    extra = {"overlap_s": {"a": (crowd - 1) * duration_s}}
-    return {"kind": "a", "status": "ok", "duration_s": duration_s, "concurrency": crowd, "extra": extra, **columns}
+def attempt(level, duration_s, **columns):
+    extra = {"overlap_s": {"a": (level - 1) * duration_s}}
+    return {
+        "kind": "a",
+        "status": "ok",
+        "duration_s": duration_s,
+        "concurrency": level,
+        "extra": extra,
+        **columns,
+    }
 
 
 def limit_after(*attempts):
@@ -15,7 +22,7 @@ def limit_after(*attempts):
     return learner.limit("a")
 
 
-def crowds(seconds_by_size, count=30):
+def at_levels(seconds_by_size, count=30):
     return [attempt(size, duration_s) for size, duration_s in seconds_by_size.items() for _ in range(count)]
 
 
@@ -36,7 +43,7 @@ def test_the_first_step_is_to_four_or_for_a_task_that_mostly_waits_to_any_number
     ids=["rises", "levels off", "falls", "untried above", "untried below"],
 )
 def test_the_limit_rises_only_while_throughput_does(seconds_by_size, limit):
-    assert limit_after(*crowds(seconds_by_size)) == limit
+    assert limit_after(*at_levels(seconds_by_size)) == limit
 
 
 def test_larger_tasks_are_not_taken_for_interference():
@@ -44,17 +51,17 @@ def test_larger_tasks_are_not_taken_for_interference():
     assert limit_after(attempt(1, 1, features={"size": 1}), *larger) >= 8
 
 
-def test_a_crowd_that_once_did_not_pay_is_tried_again_in_the_end():
-    measured = crowds({2: 2.6, 1: 1})
+def test_a_level_that_once_did_not_pay_is_tried_again_in_the_end():
+    measured = at_levels({2: 2.6, 1: 1})
     assert limit_after(*measured) == 1
-    assert limit_after(*measured, *crowds({1: 1}, 600)) == 2
+    assert limit_after(*measured, *at_levels({1: 1}, 600)) == 2
 
 
 def test_failed_and_very_short_attempts_teach_nothing():
     assert limit_after(attempt(1, 1.0, status="error"), attempt(1, 0.001), attempt(1, 1.0, concurrency=None)) is None
 
 
-def test_the_crowding_exponent_comes_with_its_doubt():
-    exponent, error = crowding_exponent(crowds({1: 1, 4: 2}))
+def test_the_crowding_exponent_comes_with_its_error():
+    exponent, error = crowding_exponent(at_levels({1: 1, 4: 2}))
     assert exponent == pytest.approx(0.5, abs=0.01) and error < 0.05
-    assert crowding_exponent(crowds({4: 2}))[1] > 1
+    assert crowding_exponent(at_levels({4: 2}))[1] > 1

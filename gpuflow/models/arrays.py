@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from gpuflow.errors import InputError
 
 Floats: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.intp]
 
 
 def quantities(values: ArrayLike, name: str) -> Floats:

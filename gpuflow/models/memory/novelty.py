@@ -6,27 +6,30 @@ from collections import Counter
 
 import numpy as np
 
-from gpuflow.models.memory.features import Array, Clean, Encoding, Table
+from gpuflow.models.arrays import Floats
+from gpuflow.models.features import Clean, Encoding, FeatureTable
 
+#: While every attempt has had one size, only a name tells which number is a size and which only counts the tasks.
 _SIZE_NAME = re.compile(r"bytes|size|length|elements|pixels|rows|(^|[^a-z])(n|len|[kmg]i?b)($|[^a-z])", re.IGNORECASE)
 _COUNTER_NAME = re.compile(r"seed|index|(^|[^a-z])(i|j|id|idx)($|[^a-z])", re.IGNORECASE)
+#: A peak that is just this many times a number shows it to be a size: a few arrays of a usual type, or a unit of bytes.
 _BYTES_PER_UNIT = (*(2**power * copies for power in range(5) for copies in (1, 3, 5)), 10**6, 2**20, 10**9, 2**30)
 #: An input smaller than this beside the peak is not what the memory was for.
 _LEAST_SHARE_OF_PEAK = 1e-3
 #: Margins, on the log scale, for a label and for a feature that are new.
 _NEW_LABEL, _NEW_NAME = 0.35, 0.2
-#: The log distance beyond a range that adds doubt. Further out, the predictor's own growth is all there is to go by.
+#: The log distance beyond a range that widens a bound. Further out, the predictor's own growth is all there is.
 _FURTHEST = 1.4
-#: With this many attempts, the doubt about a rare combination of labels has halved.
+#: With this many attempts, the uncertainty of a rare combination of labels has halved.
 _FAMILIAR = 16
 
 
 class Coverage:
-    """Each feature's range so far, and how much doubt each step beyond it adds."""
+    """Each feature's range so far, and how much uncertainty each step beyond it adds."""
 
     __slots__ = ("_labels", "_ranges", "_size")
 
-    def __init__(self, table: Table, logs: Array, typical_peak: float, noise: float, used: set[str]) -> None:
+    def __init__(self, table: FeatureTable, logs: Floats, typical_peak: float, noise: float, used: set[str]) -> None:
         """`used` names the numbers that the predictor reads, and `noise` is its typical error."""
         self._ranges: dict[str, tuple[float, float]] = {}
         self._labels: dict[str, tuple[frozenset[str], float]] = {}
@@ -55,42 +58,42 @@ class Coverage:
         value = features.get(name)
         return (value / past) ** power if isinstance(value, float) and value > 0 else 1.0
 
-    def doubt(self, features: Clean) -> tuple[float, float]:
+    def uncertainty(self, features: Clean) -> tuple[float, float]:
         """The log of the factor by which to widen the bound, and the log distance beyond the ranges."""
-        doubts, distance = [0.0], 0.0
+        uncertainties, distance = [0.0], 0.0
         for name, value in features.items():
             if isinstance(value, str):
-                labels, doubt = self._labels.get(name) or ((), _NEW_NAME)
+                labels, uncertainty = self._labels.get(name) or ((), _NEW_NAME)
                 if value not in labels:
-                    doubts.append(doubt)
+                    uncertainties.append(uncertainty)
             elif (known := self._ranges.get(name)) is None:
-                doubts.append(_NEW_NAME)
+                uncertainties.append(_NEW_NAME)
             elif value > known[0]:
                 beyond = math.log(value / known[0]) if known[0] > 0 else math.log(2)
-                doubts.append(min(beyond, _FURTHEST) * known[1])
+                uncertainties.append(min(beyond, _FURTHEST) * known[1])
                 distance += beyond
-        return max(doubts), distance
+        return max(uncertainties), distance
 
 
 class Combinations:
     """Labels interact. A predictor that fits every task so far may still be wrong for a combination seldom seen."""
 
-    __slots__ = ("_doubts", "_first_flag", "_if_new")
+    __slots__ = ("_first_flag", "_if_new", "_uncertainties")
 
-    def __init__(self, encoding: Encoding, logs: Array) -> None:
+    def __init__(self, encoding: Encoding, logs: Floats) -> None:
         self._first_flag = encoding.count_of_numbers
         peaks: dict[tuple[float, ...], set[float]] = {}
         for flags, peak in zip(encoding.matrix[:, self._first_flag :].tolist(), logs.tolist(), strict=True):
             peaks.setdefault(tuple(flags), set()).add(peak)
         strangeness = 2 * _FAMILIAR / (_FAMILIAR + len(logs))
         self._if_new = min(1.0, float(logs.std())) * strangeness if len(peaks) > 1 else 0.0
-        self._doubts = {flags: self._if_new / (1 + len(distinct)) for flags, distinct in peaks.items()}
+        self._uncertainties = {flags: self._if_new / (1 + len(distinct)) for flags, distinct in peaks.items()}
 
-    def doubt(self, row: list[float]) -> float:
-        return self._doubts.get(tuple(row[self._first_flag :]), self._if_new)
+    def uncertainty(self, row: list[float]) -> float:
+        return self._uncertainties.get(tuple(row[self._first_flag :]), self._if_new)
 
 
-def _elasticity(column: Array, values: Array, logs: Array) -> float:
+def _elasticity(column: Floats, values: Floats, logs: Floats) -> float:
     """The power of a number that the largest peak followed over the top third of its `values`. 0 on a plateau."""
     start, top = float(values[len(values) * 2 // 3 - 1]), float(values[-1])
     if len(values) < 3 or start <= 0:

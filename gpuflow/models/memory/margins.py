@@ -1,24 +1,23 @@
 """From a predictor's past errors to an upper bound, and what that bound would have cost.
 
-The risk is a budget, spent where it saves most bytes: a task whose margin is dear is allowed more of it than one whose
-margin is cheap. Everything here is on the log scale of the peaks.
+The risk is the most that a task is given: where a wider margin is cheap, it gets less. Everything here is on the log
+scale of the peaks.
 """
 
 import math
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gpuflow.models.memory.features import Array
-from gpuflow.models.memory.predictors import Trial
+from gpuflow.models.arrays import Floats
 
-_Values = TypeVar("_Values", float, Array)
+_Values = TypeVar("_Values", float, Floats)
 
 #: Every bound has this margin, and after n attempts at least an nth of the second, even where no error has been seen.
 _LEAST_MARGIN, _FIRST_MARGIN = 0.002, 0.2
-#: Of the usual risk, what one task may be given.
-_LEAST_SHARE, _MOST_SHARE = 0.1, 3.0
+#: The least share of the risk that a task is given. Below it, the tail is a guess.
+_LEAST_SHARE = 0.1
 #: n attempts say little of risks far below 1/n, and a bound for those would be absurdly wide. So the risk starts at a
 #: multiple of the aim, and falls as a constant over n.
 _FIRST_RISK_MULTIPLE, _RESOLUTION = 8.0, 0.6
@@ -27,12 +26,22 @@ _FIRST_RISK_MULTIPLE, _RESOLUTION = 8.0, 0.6
 _CHEAP_TAIL = 0.25
 #: A noisy kind whose peaks stay below this is cheap to be generous with, on any device. Its risk falls with its size.
 _SMALL_BYTES, _LEAST_SHARE_IF_SMALL = 5e8, 0.25
+#: The attempts that it takes to see errors grow with the prediction, and those at which that is half believed.
 _LEAST_FOR_TILT, _TILT_SHRINKAGE = 12, 20
+
+
+class HeldOut(NamedTuple):
+    """What a predictor would have said of each recent attempt, had it not seen that one."""
+
+    centres: Floats
+    spreads: Floats
+    #: Terms and lengths were chosen with every task in view, so errors on new tasks are this many times larger.
+    optimism: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Tail:
-    """The largest scores: exponential above a threshold, and made heavier by the doubt about the scale."""
+    """The largest scores: exponential above a threshold, and made heavier by the uncertainty of the scale."""
 
     threshold: float
     scale: float
@@ -41,7 +50,7 @@ class Tail:
     degrees: float
 
     @classmethod
-    def of(cls, scores: Array, risk: float) -> "Tail":
+    def of(cls, scores: Floats, risk: float) -> "Tail":
         count = len(scores)
         order = np.argsort(-scores, kind="stable")
         descending, weights = scores[order], recency(count)[order]
@@ -68,57 +77,45 @@ class Margin:
     tilt: float
     lowest: float
     highest: float
-    #: The mean of spread times bytes, and the spread below which a margin is cheap.
-    usual_price: float
+    #: The spread below which a margin is cheap.
     cheap_spread: float
 
     def above(self, centre: float, spread: float) -> float:
         position = min(max(centre, self.lowest), self.highest) - self.lowest
         spread *= math.exp(self.tilt * position)
-        share = min(spread * math.exp(position) / self.usual_price, spread / self.cheap_spread, _MOST_SHARE)
+        share = min(spread / self.cheap_spread, 1.0)
         factor = self.tail.exceeded_with(self.risk * max(share, _LEAST_SHARE))
         return _LEAST_MARGIN + math.hypot(self.least, spread * max(factor, 0.0))
 
-    def above_each(self, centres: Array, spreads: Array) -> Array:
+    def above_each(self, centres: Floats, spreads: Floats) -> Floats:
         """`above` for the centres that it was calibrated on."""
         positions = centres - self.lowest
         spreads = spreads * np.exp(self.tilt * positions)
-        shares = np.minimum(spreads * np.exp(positions) / self.usual_price, spreads / self.cheap_spread)
-        factors = self.tail.exceeded_with(self.risk * shares.clip(_LEAST_SHARE, _MOST_SHARE))
-        margins: Array = _LEAST_MARGIN + np.hypot(self.least, spreads * np.maximum(factors, 0))
+        factors = self.tail.exceeded_with(self.risk * (spreads / self.cheap_spread).clip(_LEAST_SHARE, 1))
+        margins: Floats = _LEAST_MARGIN + np.hypot(self.least, spreads * np.maximum(factors, 0))
         return margins
 
 
-@dataclass(frozen=True, slots=True)
-class Calibrated:
-    trial: Trial
-    margin: Margin
-    errors: Array
-    bounds: Array
-
-
-def calibrate(trial: Trial, logs: Array, risk: float) -> Calibrated:
-    centres, count = trial.centres, len(logs)
+def fit_margin(held_out: HeldOut, logs: Floats, risk: float) -> Margin:
+    centres, count = held_out.centres, len(logs)
     errors = logs - centres
     lowest, highest = float(centres.min()), float(centres.max())
-    tilt = _tilt(centres, errors / trial.spreads) if highest > lowest + 0.01 and count >= _LEAST_FOR_TILT else 0.0
-    spreads = trial.spreads * np.exp(tilt * (centres - lowest))
+    tilt = _tilt(centres, errors / held_out.spreads) if highest > lowest + 0.01 and count >= _LEAST_FOR_TILT else 0.0
+    spreads = held_out.spreads * np.exp(tilt * (centres - lowest))
     risk = max(risk, min(_FIRST_RISK_MULTIPLE * risk, _RESOLUTION / count))
     risk *= min(1.0, max(_LEAST_SHARE_IF_SMALL, math.sqrt(math.exp(float(logs.max())) / _SMALL_BYTES)))
-    tail = Tail.of(errors / spreads * trial.optimism, risk)
-    usual_price = float(np.mean(spreads * np.exp(centres - lowest)))
+    tail = Tail.of(errors / spreads * held_out.optimism, risk)
     cheap_spread = _CHEAP_TAIL / math.sqrt(count) / (tail.scale + 1e-12)
-    margin = Margin(tail, risk, _FIRST_MARGIN / count, tilt, lowest, highest, usual_price, cheap_spread)
-    return Calibrated(trial, margin, errors, centres + margin.above_each(centres, trial.spreads))
+    return Margin(tail, risk, _FIRST_MARGIN / count, tilt, lowest, highest, cheap_spread)
 
 
-def recency(count: int) -> Array:
+def recency(count: int) -> Floats:
     """Weights with a mean of 1 that rise from the oldest attempt to the latest. They follow a drift too slow to see."""
-    weights: Array = np.arange(1.0, count + 1) ** 2.0
+    weights: Floats = np.arange(1.0, count + 1) ** 2.0
     return weights / float(weights.mean())
 
 
-def _tilt(centres: Array, errors: Array) -> float:
+def _tilt(centres: Floats, errors: Floats) -> float:
     """How fast the size of the errors grows with the prediction, shrunk towards not at all."""
     sizes = np.abs(errors)
     log_sizes = np.log(sizes + 0.3 * sizes.mean() + 1e-9)
@@ -127,7 +124,7 @@ def _tilt(centres: Array, errors: Array) -> float:
     return slope * len(errors) / (len(errors) + _TILT_SHRINKAGE)
 
 
-def cost(bounds: Array, logs: Array, weights: Array) -> float:
+def reserved_byte_s(bounds: Floats, logs: Floats, weights: Floats) -> float:
     """Byte-seconds reserved, if a bound that is too low is lost whole and doubled until it fits."""
     doublings = np.ceil(np.maximum(logs - bounds, 0) / math.log(2))
     return float(weights @ (np.exp(bounds) * (2 ** (doublings + 1) - 1)))

@@ -6,20 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.models.interference.arrays import Reals
-from gpuflow.models.interference.profiles import standardised
+from gpuflow.models.arrays import Floats
+from gpuflow.models.features import standardised
 from gpuflow.records import Row
 
 #: Mean numbers of neighbours: up to the first an attempt ran alone, and from the second it shows a slowdown.
 _ALONE = 0.05
-_ACCOMPANIED = 0.25
-#: A neighbour's least share of an attempt's company for the attempt to count towards that pair.
+_SHARED = 0.25
+#: A neighbour's least share of an attempt's overlap for the attempt to count towards that pair.
 _LEAST_SHARE = 0.1
-#: The variance of a size correction, in units of one measurement's, past which size and company cannot be told apart.
+#: The variance of a size correction, in units of one measurement's, past which size cannot be told from sharing.
 _CONFOUNDED = 10.0
+#: Outside this, a slowdown is a fault of the timing.
 _SLOWDOWN_RANGE = (0.5, 50.0)
 #: Where no attempt ran alone: how many it takes for the quickest share of them to stand in.
 _LEAST_WITHOUT_ALONE, _QUICKEST_SHARE = 4, 0.05
+#: Rounds of reweighting, after which an outlier's weight has settled.
+_ROBUST_ROUNDS = 4
 
 
 class Slowdowns(NamedTuple):
@@ -50,38 +53,38 @@ def observed_slowdowns(attempts: Iterable[Row], *, lower_bounds: bool = False) -
 
 
 def _slowdowns_of_kind(rows: list[Row], lower_bounds: bool) -> list[tuple[str, float, float]]:
-    company = np.array([max(row["concurrency"] - 1, 0) for row in rows], dtype=float)
+    co_tenants = np.array([max(row["concurrency"] - 1, 0) for row in rows], dtype=float)
     overlaps = [(row.get("extra") or {}).get("overlap_s") or {} for row in rows]
     neighbours = sorted({kind for overlap in overlaps for kind in overlap})
-    if not neighbours or (company.min() > _ALONE and not (lower_bounds and len(rows) >= _LEAST_WITHOUT_ALONE)):
+    if not neighbours or (co_tenants.min() > _ALONE and not (lower_bounds and len(rows) >= _LEAST_WITHOUT_ALONE)):
         return []
     shares = np.array([[overlap.get(kind, 0) for kind in neighbours] for overlap in overlaps], dtype=float)
     shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1e-12)
     durations_s = np.array([row["duration_s"] for row in rows], dtype=float)
-    alone_s, doubt = _time_alone(rows, durations_s, company, shares)
+    alone_s, variance = _time_alone(rows, durations_s, co_tenants, shares)
 
-    usable = (company >= _ACCOMPANIED) & (doubt < _CONFOUNDED) & shares.any(axis=1)
+    usable = (co_tenants >= _SHARED) & (variance < _CONFOUNDED) & shares.any(axis=1)
     if not usable.any():
         return []
-    company, shares = company[usable], shares[usable]
+    co_tenants, shares = co_tenants[usable], shares[usable]
     # An attempt with 0.4 neighbours on average had one for 40% of its time; one with 3 had three throughout.
-    shared_part, crowd = np.minimum(company, 1), np.maximum(company, 1)
+    shared_part, at_once = np.minimum(co_tenants, 1), np.maximum(co_tenants, 1)
     progress = (alone_s[usable] / durations_s[usable] - (1 - shared_part)) / shared_part
-    in_crowd = 1 / np.maximum(progress, 1 / (_SLOWDOWN_RANGE[1] * crowd))
+    beside_all = 1 / np.maximum(progress, 1 / (_SLOWDOWN_RANGE[1] * at_once))
     # Each neighbour adds its own delay.
-    mixed = 1 + (in_crowd - 1) / crowd
-    weights = shared_part**2 / (1 + doubt[usable])
-    each = _unmix(mixed.clip(*_SLOWDOWN_RANGE), shares, weights, in_turn=bool(np.median(crowd) < 1.5))
+    mixed = 1 + (beside_all - 1) / at_once
+    weights = shared_part**2 / (1 + variance[usable])
+    each = _unmix(mixed.clip(*_SLOWDOWN_RANGE), shares, weights, in_turn=bool(np.median(at_once) < 1.5))
     return [
         (neighbours[column], float(each[row, column]), float(weights[row] * shares[row, column] ** 2))
         for row, column in np.argwhere(shares >= min(_LEAST_SHARE, shares.max()))
     ]
 
 
-def _time_alone(rows: list[Row], durations_s: Reals, company: Reals, shares: Reals) -> tuple[Reals, Reals]:
+def _time_alone(rows: list[Row], durations_s: Floats, co_tenants: Floats, shares: Floats) -> tuple[Floats, Floats]:
     """How long each attempt would have taken alone, and that estimate's variance in units of one measurement's.
 
-    Few attempts run alone, so all of them teach how time grows with the features, with terms for their company.
+    Few attempts run alone, so all of them teach how time grows with the features, with terms for their co-tenants.
     """
     sizes = standardised(
         [
@@ -89,23 +92,22 @@ def _time_alone(rows: list[Row], durations_s: Reals, company: Reals, shares: Rea
             for row in rows
         ]
     )
-    is_alone = company <= _ALONE
-    crowding = np.column_stack([np.ones(len(rows)), ~is_alone, np.log1p(company), np.log1p(shares * company[:, None])])
-    design = np.hstack([sizes, crowding])
+    is_alone = co_tenants <= _ALONE
+    sharing = np.column_stack(
+        [np.ones(len(rows)), ~is_alone, np.log1p(co_tenants), np.log1p(shares * co_tenants[:, None])]
+    )
+    design = np.hstack([sizes, sharing])
     logs, count = np.log(durations_s), sizes.shape[1]
-    trust = np.ones(len(rows))
-    for _ in range(4):  # a first attempt that compiled its kernels must not bend the line
-        covariance = np.linalg.inv((design.T * trust) @ design + 1e-4 * np.eye(design.shape[1]))
-        slopes = covariance @ (design.T * trust) @ (logs - logs.mean())
-        trust = outlier_weights(logs - logs.mean() - design @ slopes)
+    # A first attempt that compiled its kernels must not bend the line.
+    slopes, covariance, _ = robust_fit(design, logs - logs.mean(), np.ones(len(rows)), 1e-4)
     growth = sizes @ slopes[:count]
     if not is_alone.any():
         offsets = sizes - sizes.mean(axis=0)
-        doubt = ((offsets @ covariance[:count, :count]) * offsets).sum(axis=1)
-        return np.exp(growth + np.quantile(logs - growth, _QUICKEST_SHARE)), doubt
+        variance = ((offsets @ covariance[:count, :count]) * offsets).sum(axis=1)
+        return np.exp(growth + np.quantile(logs - growth, _QUICKEST_SHARE)), variance
     alone_logs = growth + np.median((logs - growth)[is_alone])
     offsets = sizes - sizes[is_alone].mean(axis=0)
-    doubt = ((offsets @ covariance[:count, :count]) * offsets).sum(axis=1) + 1 / is_alone.sum()
+    variance = ((offsets @ covariance[:count, :count]) * offsets).sum(axis=1) + 1 / is_alone.sum()
 
     # Attempts alone with the very same features need no assumption about how time grows.
     twins = defaultdict(list)
@@ -113,11 +115,11 @@ def _time_alone(rows: list[Row], durations_s: Reals, company: Reals, shares: Rea
         twins[sizes[row].tobytes()].append(logs[row])
     typical = {size: (np.median(alike), 1 / len(alike)) for size, alike in twins.items()}
     for row, size in enumerate(sizes):
-        alone_logs[row], doubt[row] = typical.get(size.tobytes(), (alone_logs[row], doubt[row]))
-    return np.exp(alone_logs), doubt
+        alone_logs[row], variance[row] = typical.get(size.tobytes(), (alone_logs[row], variance[row]))
+    return np.exp(alone_logs), variance
 
 
-def _unmix(mixed: Reals, shares: Reals, weights: Reals, *, in_turn: bool) -> Reals:
+def _unmix(mixed: Floats, shares: Floats, weights: Floats, *, in_turn: bool) -> Floats:
     """Split each attempt's slowdown among its neighbours' kinds, by how attempts with other mixtures fared.
 
     Neighbours that come in turn average an attempt's speed. Those that come together average its slowdown.
@@ -126,15 +128,25 @@ def _unmix(mixed: Reals, shares: Reals, weights: Reals, *, in_turn: bool) -> Rea
     values, (least, most) = mixed**power, sorted(bound**power for bound in _SLOWDOWN_RANGE)
     typical = np.median(values)
     trust = weights
-    for _ in range(4):
+    for _ in range(_ROBUST_ROUNDS):
         gram = (shares.T * trust) @ shares + 0.01 * np.eye(shares.shape[1])
         of_kind = (typical + np.linalg.solve(gram, (shares.T * trust) @ (values - typical))).clip(least, most)
         surprise = values / (shares @ of_kind)
-        trust = weights * outlier_weights(np.log(surprise))
+        trust = weights * _outlier_weights(np.log(surprise))
     return np.asarray(np.outer(surprise, of_kind).clip(least, most) ** power)
 
 
-def outlier_weights(residuals: Reals) -> Reals:
+def robust_fit(design: Floats, logs: Floats, weights: Floats, ridge: Floats | float) -> tuple[Floats, Floats, Floats]:
+    """Ridge regression that plays down outliers: the slopes, their covariance for noise of 1, and each row's weight."""
+    trust = weights
+    for _ in range(_ROBUST_ROUNDS):
+        covariance = np.asarray(np.linalg.inv((design.T * trust) @ design + ridge * np.eye(design.shape[1])), float)
+        slopes = covariance @ (design.T * trust) @ logs
+        trust = weights * _outlier_weights(logs - design @ slopes)
+    return slopes, covariance, trust
+
+
+def _outlier_weights(residuals: Floats) -> Floats:
     """Huber's weights, for residuals of logarithms."""
     reach = max(2 * float(np.median(np.abs(residuals))), 0.02)
     return np.asarray(reach / np.maximum(np.abs(residuals), reach))
