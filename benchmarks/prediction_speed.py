@@ -9,6 +9,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -82,6 +83,7 @@ def measure(history: list[Observation]) -> dict[str, float]:
 @output_option
 def main(folder: Path | None, attempts: int, output: Path | None) -> None:
     histories = synthetic(attempts) | (recorded(folder) if folder else {})
+    import_module("gpuflow.models.gaussian")  # a process loads SciPy once, which is no part of any one history
     seconds = {name: measure(history) for name, history in histories.items()}
     rows = ([name, len(histories[name]), *map(format_seconds, row.values())] for name, row in seconds.items())
     print_table(["history", "attempts", *next(iter(seconds.values()))], rows, title="CPU time")

@@ -73,7 +73,7 @@ def fit_growth(log_sizes: Floats, log_costs: Floats, orders: Sequence[Order] = (
         else:
             shape = GrowthCurve(0.0, 0.0, log_sizes.max(axis=0), np.array([order.exponent], float), order.log_power)
             growth = _fit_levels(shape, log_sizes, log_costs, weights)
-        error = weights @ np.abs(growth.log_costs(log_sizes) - log_costs)
+        error = float(weights @ np.abs(growth.log_costs(log_sizes) - log_costs))
         return (error + _LUCK / len(log_costs) ** 3) * order.handicap, growth
 
     return min(map(fit, orders), key=lambda scored: scored[0])[1]

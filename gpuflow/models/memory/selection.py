@@ -202,7 +202,7 @@ class _WarmStart:
 
     def fit(self, encoding: Encoding, values: Floats) -> tuple[_BySimilarTasks, Floats, Floats]:
         """The predictor, and the mean and deviation that it would have given each row without that row."""
-        # SciPy takes a third of a second to load, which a run of exact formulas is spared.
+        # SciPy takes half a second to load, which a run of exact formulas is spared.
         from gpuflow.models.gaussian import PEAKS, GaussianProcess
 
         ordered = np.sort(values)
