@@ -16,7 +16,7 @@ PEAK_METHOD = "driver_meter"
 ACCOUNT_VARIABLE = "GPUFLOW_ACCOUNT"
 
 # As in meter.h.
-_FORMAT = int.from_bytes(b"gpuflow2", "little")
+PAGE_FORMAT = int.from_bytes(b"gpuflow2", "little")
 _MAX_SHARES = 240
 _NUMBERS = (
     "format limit_bytes other_bytes answers refused_bytes is_closed may_not_wait "
@@ -48,7 +48,7 @@ class DriverAccount:
         self.file = os.memfd_create("gpuflow-account")
         os.ftruncate(self.file, ctypes.sizeof(Page))
         self.page = Page.from_buffer(mmap.mmap(self.file, ctypes.sizeof(Page)))
-        self.page.format, self.page.bell, self.page.share_count = _FORMAT, _bell(os.getpid()).encode(), 1
+        self.page.format, self.page.bell, self.page.share_count = PAGE_FORMAT, _bell(os.getpid()).encode(), 1
         self.address = _lasting_address(self.page)
         self.path = path_of(self.file)
         self._own = self.page.shares[0]

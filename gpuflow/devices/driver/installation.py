@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuflow.devices.discovery import find_gpus
+from gpuflow.devices.driver.accounts import PAGE_FORMAT
 from gpuflow.devices.driver.libraries import library_settings
 from gpuflow.errors import DeviceError, GpuflowWarning
 from gpuflow.settings import Settings
@@ -88,7 +89,7 @@ def install() -> Installation:
     driver = Path(os.fsdecode(_child(["-I", "-S", "-c", _FIND_DRIVER], environment, "finding the driver"))).absolute()
     try:
         builds = [(str(path), os.path.realpath(path), path.stat().st_mtime_ns) for path in (meter, driver)]
-        name = hashlib.sha256(repr((builds, _model())).encode()).hexdigest()[:16]
+        name = hashlib.sha256(repr((builds, PAGE_FORMAT, _model())).encode()).hexdigest()[:16]
         if not (folder := _cache() / name).exists():
             _prove(folder, meter, driver, environment)
         return Installation(folder, json.loads((folder / "proof.json").read_bytes())["context_bytes"])
