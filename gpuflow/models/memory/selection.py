@@ -78,6 +78,9 @@ class ModelSelection:
         """The fit, and how many of the latest attempts it rests on. The rest were outdated by a drift."""
         for may_forget in (True, True, False):
             table = FeatureTable.of([attempt.features for attempt in attempts])
+            if may_forget and (current := _attempts_since_new_features(table)):
+                attempts = attempts[-current:]
+                continue
             peaks = np.array([attempt.peak_bytes for attempt in attempts])
             positive = np.sort(peaks[peaks > 0])
             # The offset lets a peak of 0 onto the log scale without making it an outlier beyond all others.
@@ -269,3 +272,15 @@ def _attempts_since_shift(errors: Floats) -> int | None:
     older, newer = (np.sign(shifts[split]) * part for part in np.split(errors, [split + 1]))
     gap = np.quantile(newer, 0.2, method="lower") - np.median(older)
     return len(newer) if gap > LEAST_SHIFT else None
+
+
+def _attempts_since_new_features(table: FeatureTable) -> int | None:
+    """How many of the latest attempts all have, or all lack, a number that sets them apart from every earlier one.
+
+    What that number explains would pass for noise in the attempts without it, and widen every bound.
+    """
+    for column in table.numbers.values():
+        changes = np.flatnonzero(np.diff(np.isnan(column))) + 1
+        if len(changes) == 1 and LEAST_AFTER_RISE <= changes[0] <= table.length - LEAST_AFTER_RISE:
+            return table.length - int(changes[0])
+    return None

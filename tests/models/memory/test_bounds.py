@@ -146,6 +146,12 @@ def test_drift_is_followed(before, factor, after):
     assert 1.02 < model.upper_bound("k", {}) / (factor * GB) < 1.25
 
 
+def test_attempts_from_before_a_feature_was_recorded_do_not_widen_the_bound():
+    shapes = np.random.default_rng(0).uniform(1, 4, (60, 2)).tolist()
+    history = [({"n": n, "m": m} if i >= 40 else {"n": n}, int(n * m * GB)) for i, (n, m) in enumerate(shapes)]
+    assert 1 < taught(history).upper_bound("k", {"n": 2, "m": 3}) / (6 * GB) < 1.05
+
+
 def test_one_outlier_does_not_spoil_a_formula():
     history = [({"n": n}, n * MB) for n in range(10, 110)]
     history[20] = ({"n": 30}, 3000 * MB)
