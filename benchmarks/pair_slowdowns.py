@@ -3,10 +3,11 @@
     python -m benchmarks.pair_slowdowns
 
 Each kind of work runs alone, and then beside every kind, as two tasks of one worker. A slowdown is the rate alone
-divided by the rate in company. A pair gains from sharing if its two shares of the lone rates add up to more than 1.
+divided by the rate beside the other. A pair gains from sharing if its two shares of the lone rates add up to more than 1.
 """
 
 import itertools
+import os
 import statistics
 import threading
 import time
@@ -137,6 +138,7 @@ def errors_on_unseen_pairs(slowdowns: dict[Pair, float]) -> dict[str, float]:
 @click.option("--seconds", default=0.4, type=click.FloatRange(0.01), show_default=True, help="For each measurement.")
 @output_option
 def main(seconds: float, output: Path | None) -> None:
+    os.environ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"] = "1"  # on one stream, kernels only take turns
     with opened_gpu() as backend:
         slowdowns = slowdowns_on(backend, seconds)
     gains = {(one, other): 1 / slowdown + 1 / slowdowns[other, one] for (one, other), slowdown in slowdowns.items()}

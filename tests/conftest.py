@@ -7,6 +7,8 @@ from tests.clusters import host_client
 
 # No test may reach an MPS daemon that this machine runs.
 os.environ["CUDA_MPS_PIPE_DIRECTORY"] = os.path.join(os.devnull, "none")
+# Dask closes a nanny whose worker takes 15 s to come back, as one may on a busy machine.
+dask.config.set({"distributed.deploy.lost-worker-timeout": "10m"})
 
 
 @pytest.fixture

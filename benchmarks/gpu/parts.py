@@ -52,7 +52,7 @@ PARTS = {
         "calibrate": Step("gpuflow calibrate --json", 35),
         "sweep": Step("gpuflow run --name sweep workflows/nbody_sweep.py --objective energy --max-runs 12", 35),
         # On one stream, the kernels of a pair would only take turns.
-        "pairs": Step("benchmarks.pair_slowdowns -o FIGURES", 40, {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}),
+        "pairs": Step("benchmarks.pair_slowdowns -o FIGURES", 40),
         "stencil": Step("benchmarks.stencil_prediction --side 8192 --repeats 3 -o FIGURES", 35),
     },
 }

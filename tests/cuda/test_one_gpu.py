@@ -103,7 +103,8 @@ def test_the_first_task_of_a_kind_that_uses_no_gpu_does_not_keep_others_off_it(o
         finally:
             flag.touch()
         results([busy])
-    assert sorted(row["peak_bytes"] for row in rows(store)) == [0, about(900 * MB), about(900 * MB)]
+    # Beside a task whose helper threads allocate, its peak is unknown.
+    assert sorted(row["peak_bytes"] or 0 for row in rows(store)) == [0, about(900 * MB), about(900 * MB)]
 
 
 def test_a_foreign_process_shrinks_the_device_and_no_task_is_charged(one_worker, store):
