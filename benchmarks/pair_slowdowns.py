@@ -3,7 +3,7 @@
     python -m benchmarks.pair_slowdowns
 
 Each kind of work runs alone, and then beside every kind, as two tasks of one worker. A slowdown is the rate alone
-divided by the rate beside the other. A pair gains from sharing if its two shares of the lone rates add up to more than 1.
+divided by the rate in the pair. A pair gains from sharing if its two shares of the lone rates add up to more than 1.
 """
 
 import itertools

@@ -30,7 +30,7 @@ def run_step(step: Step, seconds: float, environment: Mapping[str, str], scratch
     figures = scratch / "figures.json"
     figures.write_text("")
     words = [{"FIGURES": str(figures), "SECONDS": f"{seconds:.0f}"}.get(word, word) for word in step.command.split()]
-    variables = {**environment, **step.environment}
+    variables = dict(environment)
     if words[0] == "gpuflow":
         variables["DASK_GPUFLOW__STORE"] = str(scratch / "store")
     show(f"\n$ python -m {' '.join(words)}\n".encode())

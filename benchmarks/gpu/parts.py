@@ -1,6 +1,5 @@
 """What is run on a card, in parts that each suit one short loan of a machine, the most valuable first."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 #: For installing the wheels, building the C parts and naming the card.
@@ -15,7 +14,6 @@ class Step(NamedTuple):
     command: str
     #: It also gets what the steps before it in its part have left unused.
     limit_s: int
-    environment: Mapping[str, str] = {}
 
 
 def gpu_tests(selection: str) -> str:
