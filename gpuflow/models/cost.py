@@ -20,7 +20,7 @@ from gpuflow.records import Features
 
 #: The largest exponential that is finite.
 _LARGEST_LOG = 700.0
-#: Trees find cliffs that a smooth model misses, but not in fewer rows than this.
+#: Trees find cliffs, and read the rows past a Gaussian process's limit. They do no good in fewer rows than this.
 _LEAST_ROWS_FOR_TREES = 32
 #: Growth in several features predicts larger sizes if its errors are at most this many times the best model's.
 _GROWTH_ALLOWANCE = 1.5

@@ -20,8 +20,8 @@ MAX_ROWS = 1000
 _NEARNESS, _SLOPES = 0.5, 0.5
 #: Of a plain column's nearness. Derived columns are many, and most of them do not matter.
 _DERIVED_SHARE = 0.15
-#: The deviation of each setting's logarithm from what is expected. Few rows then cannot make a setting extreme.
-_PRIOR_DEVIATION = 2.0
+#: Of the logarithms of the noise and of each nearness, from what is expected. Few rows then cannot make one extreme.
+_DEVIATION = 2.0
 #: These keep the covariance matrix invertible.
 _LEAST_NOISE, _LOG_BOUNDS = 1e-4, (-12.0, 5.0)
 #: A distance at which a row says nothing. Past it, the exponential underflows, which is slow.
@@ -37,12 +37,14 @@ class Prior(NamedTuple):
     is_smooth: bool
     amplitude: float
     noise: float
+    #: As `_DEVIATION`, for the amplitude and the slopes.
+    deviation: float
 
 
-#: A configuration's cost is measured with care, and bends gently with its parameters.
-COSTS = Prior(is_smooth=True, amplitude=2.7, noise=0.007)
+#: A configuration's cost is measured with care, and bends gently with its parameters. A fit may have three rows.
+COSTS = Prior(is_smooth=True, amplitude=2.7, noise=0.007, deviation=1.0)
 #: A task's peak has steps and plateaus, and depends on data that no feature shows.
-PEAKS = Prior(is_smooth=False, amplitude=0.3, noise=0.05)
+PEAKS = Prior(is_smooth=False, amplitude=0.3, noise=0.05, deviation=2.0)
 
 
 class GaussianProcess:
@@ -78,7 +80,7 @@ class GaussianProcess:
             self.log_settings = minimize(
                 loss_and_gradient,
                 self.log_settings,
-                (points[:tuning_rows], target[:tuning_rows], expected, prior.is_smooth),
+                (points[:tuning_rows], target[:tuning_rows], expected, prior),
                 jac=True,
                 method="L-BFGS-B",
                 bounds=[_LOG_BOUNDS] * len(expected),
@@ -166,16 +168,18 @@ class _Covariance:
 
 
 def loss_and_gradient(
-    log_settings: Floats, points: Floats, target: Floats, expected: Floats, is_smooth: bool
+    log_settings: Floats, points: Floats, target: Floats, expected: Floats, prior: Prior
 ) -> tuple[float, Floats]:
     """The negative logarithm of likelihood x prior."""
-    kernel = _Covariance(points, log_settings, is_smooth)
+    kernel = _Covariance(points, log_settings, prior.is_smooth)
     factor = kernel.cholesky()
     lower, _ = lapack.dpotri(factor, lower=True)
     inverse = lower + lower.T
     inverse.flat[:: len(points) + 1] /= 2
     weights = inverse @ target
-    surprise = (log_settings - expected) / _PRIOR_DEVIATION
+    deviations = np.full(len(expected), prior.deviation)
+    deviations[1 : 2 + points.shape[1]] = _DEVIATION
+    surprise = (log_settings - expected) / deviations
     loss = (target @ weights + surprise @ surprise) / 2 + np.log(factor.diagonal()).sum()
 
     pull = (inverse - np.outer(weights, weights)) / 2
@@ -185,4 +189,4 @@ def loss_and_gradient(
     by_slope = ((pull @ points) * points).sum(axis=0)
     overall = [np.vdot(pull, kernel.local), pull.trace() * (kernel.noise - _LEAST_NOISE)]
     gradient = np.concatenate([overall, by_nearness * kernel.nearness, by_slope * kernel.slopes])[: len(expected)]
-    return float(loss), gradient + surprise / _PRIOR_DEVIATION
+    return float(loss), gradient + surprise / deviations

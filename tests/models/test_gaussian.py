@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("prior", [COSTS, PEAKS])
 
 
 def test_the_gradient_is_that_of_the_loss(prior):
-    settings, given = np.array([0.2, -3, 0.3, -1, 0.5, -0.4, -2]), (POINTS, VALUES, np.zeros(7), prior.is_smooth)
+    settings, given = np.array([0.2, -3, 0.3, -1, 0.5, -0.4, -2]), (POINTS, VALUES, np.zeros(7), prior)
     numerical = approx_fprime(settings, lambda at: loss_and_gradient(at, *given)[0], 1e-6)
     assert loss_and_gradient(settings, *given)[1] == pytest.approx(numerical, abs=1e-3)
 
