@@ -120,7 +120,7 @@ class StandIn:
                 for message in messages:
                     if message["op"] == protocol.OP:
                         for order in protocol.unpack_orders(message["orders"]):
-                            if isinstance(order, protocol.StartTask):
+                            if isinstance(order, protocol.GrantLease):
                                 self._lease_ids[order.key] = order.lease_id
                     elif message["op"] == "compute-task":
                         self._finish(message["key"], message["run_id"])

@@ -73,7 +73,7 @@ def predict(
 
     kind_model = Predictor(settings.risk, [(backend, kind)], lambda *_: rows).model(backend, kind)
     version = latest[-1]["kind_version"]
-    if not kind_model.is_fitted_for(version):
+    if not kind_model.add_version(version):
         kind_model.fit()
     estimate = kind_model.estimate(version, features)
     if estimate and estimate.is_unmeasurable:

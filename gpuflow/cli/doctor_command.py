@@ -11,7 +11,7 @@ import click
 import gpuflow
 from gpuflow.cli.options import json_option, store_option
 from gpuflow.cli.output import print_json, print_table
-from gpuflow.cluster.capacity import HOST_SHARE
+from gpuflow.cluster.capacity import HOST_CAPACITY_SHARE
 from gpuflow.cluster.compat.scheduler import check_classes
 from gpuflow.devices.diagnosis import Finding, diagnose
 from gpuflow.errors import GpuflowError
@@ -50,7 +50,7 @@ def _dask() -> Finding:
 def _budget() -> Finding:
     settings = Settings.load()
     if settings.capacity is None:
-        share = f"{HOST_SHARE:.0%} of a host worker's memory limit"
+        share = f"{HOST_CAPACITY_SHARE:.0%} of a host worker's memory limit"
         return (
             "budget",
             True,

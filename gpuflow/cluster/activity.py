@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from types import CodeType, FrameType
@@ -25,14 +26,21 @@ _DELEGATING = (
     "concurrent.futures:wait",
     "concurrent.futures:as_completed",
     "concurrent.futures:Executor.__exit__",
+    "concurrent.futures.thread:ThreadPoolExecutor.shutdown",
+    "concurrent.futures.process:ProcessPoolExecutor.shutdown",
     "multiprocessing.connection:Connection.recv",
+    "multiprocessing.connection:Connection.recv_bytes",
     "multiprocessing.connection:wait",
     "multiprocessing.pool:ApplyResult.wait",
     "multiprocessing.pool:IMapIterator.next",
     "multiprocessing.pool:Pool.join",
     "multiprocessing.process:BaseProcess.join",
     "multiprocessing.queues:Queue.get",
+    "multiprocessing.queues:SimpleQueue.get",
+    "multiprocessing.queues:JoinableQueue.join",
+    "multiprocessing.synchronize:Event.wait",
     "joblib:Parallel.__call__",
+    "joblib:Parallel._get_outputs",
 )
 _WAITS = {
     **dict.fromkeys(_DELEGATING, Activity.BUSY),
@@ -92,9 +100,13 @@ def _doing(frame: FrameType | None) -> Activity:
 
 def _is_imported(name: str) -> bool:
     """Wholly: the loop must not wait for a module that a task's thread is importing."""
-    return name in sys.modules and not getattr(sys.modules[name].__spec__, "_initializing", False)
+    return (module := sys.modules.get(name)) is not None and not getattr(module.__spec__, "_initializing", False)
 
 
 @cache
 def _codes_of(names: tuple[str, ...]) -> dict[CodeType, Activity]:
-    return {inspect.unwrap(pkgutil.resolve_name(name)).__code__: _WAITS[name] for name in names}
+    codes = {}
+    for name in names:
+        with suppress(AttributeError):  # another version of its library, or something else has taken its place
+            codes[inspect.unwrap(pkgutil.resolve_name(name)).__code__] = _WAITS[name]
+    return codes

@@ -16,7 +16,7 @@ from typing import Any
 
 from distributed import Reschedule
 
-from gpuflow.cluster.protocol import Blocked, Outcome, StartTask
+from gpuflow.cluster.protocol import Blocked, GrantLease, Outcome
 from gpuflow.devices import Aborted, Backend, Effort, Measurement, Meter, may_be_out_of_memory, visible_gpus
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
@@ -59,7 +59,7 @@ class Attempt:
     is_coro = False
 
     def __init__(
-        self, serial: int, run_spec: Any, terms: StartTask, backend: Backend, report: Callable[[Blocked], None]
+        self, serial: int, run_spec: Any, terms: GrantLease, backend: Backend, report: Callable[[Blocked], None]
     ) -> None:
         self.serial, self.terms, self._run_spec, self._backend, self._report = serial, terms, run_spec, backend, report
         self.queued_at = time.time()
@@ -84,9 +84,9 @@ class Attempt:
         self.refused_bytes = 0
         self.error_text: str | None = None
         #: The device itself, not the meter, refused it memory.
-        self.out_of_memory = False
+        self.refused_by_device = False
         self.poisoned = False
-        self.was_refused = False
+        self.refused_by_meter = False
 
         self.input_files: list[Row] | None = None
         self.output_files: list[Row] | None = None
@@ -142,7 +142,7 @@ class Attempt:
             self.ended_at = self._end()
             self._judge(error)
             if self.restart_reason is None or (self.program and not self.terms.restartable):
-                if self.refusal and self.was_refused:
+                if self.refusal and self.refused_by_meter:
                     raise self.refusal.with_traceback(error.__traceback__) from (error if self.program else None)
                 raise
         else:
@@ -172,12 +172,12 @@ class Attempt:
         is_memory_error = isinstance(error, Aborted) or self._backend.is_out_of_memory(error)
         may_be_memory_error = self.backend == "cuda" and may_be_out_of_memory(error)
         if self.refusal is not None and (is_memory_error or may_be_memory_error or self.program):
-            self.was_refused, self.error_text = True, f"{type(self.refusal).__name__}: {self.refusal}"
+            self.refused_by_meter, self.error_text = True, f"{type(self.refusal).__name__}: {self.refusal}"
         elif self.restart_reason is None:
             if not self.program:
                 self.poisoned = self._backend.is_poisoned_by(error)
-                self.out_of_memory |= is_memory_error or (may_be_memory_error and self.lost_room_to_sharing())
-            more_room_helps = self.out_of_memory and (self.terms.external or self.backend == "cuda")
+                self.refused_by_device |= is_memory_error or (may_be_memory_error and self.lost_room_to_sharing())
+            more_room_helps = self.refused_by_device and (self.terms.external or self.backend == "cuda")
             may_be_innocent = self.cancelled.is_set() or (self.poisoned and self.had_co_tenants)
             if (more_room_helps or may_be_innocent) and self.terms.restartable and self.terms.lease_id is not None:
                 self.restart_reason = self.error_text
@@ -297,7 +297,7 @@ class Attempt:
             output_files=self.output_files,
             extra=self.extra,
             kernels=measured.kernels,
-            was_refused_by_device=self.out_of_memory and (self.terms.external or self.backend == "cuda"),
+            refused_by_device=self.refused_by_device and (self.terms.external or self.backend == "cuda"),
         )
 
     def _wake(self, *, granted: bool) -> None:

@@ -13,7 +13,7 @@ from gpuflow.placement import Device, Placement
 from gpuflow.settings import Settings
 
 #: Without a `capacity`, a host device is this share of its worker's memory: the point at which Dask itself spills.
-HOST_SHARE = 0.6
+HOST_CAPACITY_SHARE = 0.6
 #: A block may change hands during a reading, so the lowest of the last few is the one believed.
 _READINGS = 2
 _NOTHING_HELD = {"used_bytes": 0, "leased_bytes": 0, "resident_bytes": 0, "running": 0, "power_w": None}
@@ -25,7 +25,7 @@ def capacity_of(
     """`ours_or_free_bytes` is what a GPU has beside other processes, CUDA contexts and library handles."""
     given_bytes = settings.capacity_of(info.device_id)
     if info.backend == "host":
-        return given_bytes or int(HOST_SHARE * (limit_bytes or info.total_bytes or 0))
+        return given_bytes or int(HOST_CAPACITY_SHARE * (limit_bytes or info.total_bytes or 0))
     measured_bytes = info.total_bytes if ours_or_free_bytes is None else ours_or_free_bytes
     if measured_bytes is None:
         if given_bytes is None:

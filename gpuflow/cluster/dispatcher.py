@@ -56,6 +56,7 @@ class Dispatcher:
     def close(self) -> None:
         self._is_closed = True
         for state in self._registry.workers.values():
+            state.orders = []  # they may be what failed
             self.order(state, protocol.Detach())
         self._send_orders()
         self.gate.remove()
@@ -72,7 +73,7 @@ class Dispatcher:
             error = error or asks_for_several_gpus(task)
         if error:
             self._failures.append(Fail(task, error))
-        elif not self._preparation.holds(task):
+        elif not self._preparation.hold(task):
             self._placement.submit(task, time.monotonic())
         self.wake()
 
@@ -188,7 +189,7 @@ class Dispatcher:
         task.lease = lease
         self._restricted.pop(task.key, None)
         device_ids = () if task.devices == 0 else (lease.worker.device.id, *(each.id for each in lease.other_devices))
-        order = protocol.StartTask(
+        order = protocol.GrantLease(
             task.key,
             lease.id,
             limit_bytes=lease.size_bytes if device_ids else None,

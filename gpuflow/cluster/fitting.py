@@ -1,4 +1,4 @@
-"""The one thread that fits a run's models. The scheduler's loop only looks answers up, and never waits for it."""
+"""The one thread that fits a run's models. The scheduler's loop evaluates what is fitted, and never waits for it."""
 
 import enum
 import threading
@@ -10,8 +10,8 @@ from typing import Protocol
 _ROUTINE_SHARE = 0.01
 #: Attempts that end together are fitted together.
 _LEAST_REST_S = 0.05
-#: A fit that was needed, however long it took, puts routine ones off for no longer than this.
-_LONGEST_REST_AFTER_NEED_S = 1.0
+#: One slow fit, as when it first imports SciPy, must not stop all learning. One that was needed costs less still.
+_LONGEST_REST_S, _LONGEST_REST_AFTER_NEED_S = 10.0, 1.0
 
 
 class Model(Protocol):
@@ -19,11 +19,13 @@ class Model(Protocol):
 
 
 class Urgency(enum.IntEnum):
-    #: Tasks wait for it, or are placed badly without it.
-    NOW = 0
+    #: Tasks are held until it is done.
+    AWAITED = 0
+    #: Tasks are placed badly without it.
+    NEWS = 1
     #: Tasks may soon ask for it.
-    AHEAD = 1
-    ROUTINE = 2
+    AHEAD = 2
+    ROUTINE = 3
 
 
 class Fitter:
@@ -61,8 +63,7 @@ class Fitter:
             before_s = time.thread_time()
             self.fit(model)
             rest_s = max(_LEAST_REST_S, (time.thread_time() - before_s) / _ROUTINE_SHARE)
-            if urgency is not Urgency.ROUTINE:
-                rest_s = min(rest_s, _LONGEST_REST_AFTER_NEED_S)
+            rest_s = min(rest_s, _LONGEST_REST_S if urgency is Urgency.ROUTINE else _LONGEST_REST_AFTER_NEED_S)
             rest_until_s = max(rest_until_s, time.monotonic() + rest_s)
             self._on_fitted()
 

@@ -18,6 +18,7 @@ from gpuflow.store import History, read
 #: A kind is fitted at once whenever its attempts have grown by this share, so ever more rarely.
 _NEWS_GROWTH = 0.05
 _MOST_PENDING = 4096
+#: A concurrency up to this is the overlap of one task's end with the next one's start.
 _ALONE = 1.05
 _CPU_USES_KEPT = 48
 _KERNELS_PROFILED = 20_000
@@ -57,13 +58,13 @@ class Interference:
         #: Whether what the history says has reached placement.
         self.is_prepared = False
         self._has_failed = False
-        # The fitter's own:
+        # Only the fitter changes these:
         self._unrecalled = set(self._known)
         self._studies: dict[Hardware, _Study] = defaultdict(_Study)
-        self._models: dict[tuple[str, str], str | None] = {}
+        self._device_models: dict[tuple[str, str], str | None] = {}
         self._profiles: dict[str, Features] = {}
         self._pair_fits = 0
-        fitter.request(self, Urgency.NOW)
+        fitter.request(self, Urgency.NEWS)
 
     def observe(self, row: Row) -> None:
         """Take the row of an attempt that has ended."""
@@ -87,7 +88,7 @@ class Interference:
         if row["concurrency"] > _ALONE or self._placement.pending or (device.backend, kind) in self._unrecalled:
             if is_news := self._counts[kind] >= (1 + _NEWS_GROWTH) * self._fitted_counts[kind]:
                 self._fitted_counts[kind] = self._counts[kind]
-            self._fitter.request(self, Urgency.NOW if is_news else Urgency.ROUTINE)
+            self._fitter.request(self, Urgency.NEWS if is_news else Urgency.ROUTINE)
 
     def _note_cpu_use(self, kind: str, rows: list[Row]) -> None:
         uses = self._cpu_uses[kind]
@@ -114,7 +115,7 @@ class Interference:
     def _prepare(self) -> None:
         if self._history and self._unrecalled:
             devices = read(self._store, "devices", columns=["run_id", "device_id", "model"]).to_pylist()
-            self._models = {(row["run_id"], row["device_id"]): row["model"] for row in devices}
+            self._device_models = {(row["run_id"], row["device_id"]): row["model"] for row in devices}
             for backend, kind in self._history.kinds()[-PREPARED_KINDS:]:
                 self._recall(backend, kind)
 
@@ -127,7 +128,7 @@ class Interference:
             elif kind not in self._sizeable_kinds:
                 return
             for row in rows:
-                self._note((backend, self._models.get((row["run_id"], row["device_id"]))), {**row, "kind": kind})
+                self._note((backend, self._device_models.get((row["run_id"], row["device_id"]))), {**row, "kind": kind})
             if backend == "host":
                 self._on_loop(self._note_cpu_use, kind, rows)
 

@@ -21,6 +21,7 @@ _BARELY_KNOWN, _WELL_KNOWN = 4, 16
 _LOOSE, _TRIFLE_BYTES = 1.25, 2**15
 #: After this long a task goes on without: a hung file system must not hold up tasks that may never open the file.
 _LONGEST_WAIT_S = 30.0
+#: The loop is woken once for so many tasks.
 _BATCH = 64
 #: Tasks that became ready together are placed together, so that the longest can go first.
 _GATHER_S = 0.05
@@ -43,24 +44,24 @@ class LivePredictor:
         for backend, kind in history.kinds()[-PREPARED_KINDS:] if history else ():
             fitter.request(self.model(backend, kind), Urgency.AHEAD)
 
-    def is_ready_for(self, task: ReadyTask, backend: str) -> bool:
-        """If not, the fit that it needs has been asked for."""
+    def request_fit(self, task: ReadyTask, backend: str) -> bool:
+        """Ask for the fit that the task needs, if any. Returns whether it can be predicted already."""
         model = self.model(backend, task.kind)
-        if not (is_fitted := model.is_fitted_for(task.description.kind.version)):
-            self._fitter.request(model, Urgency.NOW)
+        if not (is_fitted := model.add_version(task.description.kind.version)):
+            self._fitter.request(model, Urgency.AWAITED)
         return is_fitted
 
     def estimate(self, task: Task, device: Device) -> Estimate | None:
         assert isinstance(task, ReadyTask)
         model = self.model(device.backend, task.kind)
         if task.estimated_by != (estimated_by := (device.backend, model.generation)):
-            self.is_ready_for(task, device.backend)  # the device may have joined since the task was prepared
+            self.request_fit(task, device.backend)  # the device may have joined since the task was prepared
             task.estimated_by = estimated_by
             try:
                 task.estimate = model.estimate(task.description.kind.version, task.description.features)
             except Exception as error:
                 self._warn(f"a prediction failed, so its task starts without one: {error!r}")
-                task.estimate = Estimate(0, 0)
+                task.estimate = model.provisional
         return self._adjusted(task.estimate, task, device)
 
     def observe(self, row: Row, estimate: Estimate | None) -> None:
@@ -69,12 +70,12 @@ class LivePredictor:
         if not model.observe(row):
             return
         if model.peak_count == 1 and not model.has_history and row["peak_bytes"] > _TRIFLE_BYTES:
-            # A probe's siblings start now, and need bounds that scale with their sizes. One peak fits in under a
+            # A probe's siblings start now, and need bounds that scale with their sizes. One peak fits in about a
             # millisecond, and the thread has never had this model.
             self._fitter.fit(model)
         else:
             is_news = _is_news(row["peak_bytes"], estimate, model.peak_count)
-            self._fitter.request(model, Urgency.NOW if is_news else Urgency.ROUTINE)
+            self._fitter.request(model, Urgency.NEWS if is_news else Urgency.ROUTINE)
 
 
 def _is_news(peak_bytes: int, estimate: Estimate | None, peak_count: int) -> bool:
@@ -106,11 +107,11 @@ class Preparation:
     def close(self) -> None:
         self._to_stat.put(None)
 
-    def holds(self, task: ReadyTask) -> bool:
+    def hold(self, task: ReadyTask) -> bool:
         """Whether the task has to wait. If so, `take_prepared` returns it later."""
         if not self:
             self._progress_at = task.ready_at
-        return self._holds_for_history(task) or self._holds_for_files(task)
+        return self._hold_for_history(task) or self._hold_for_files(task)
 
     def withdraw(self, task: ReadyTask) -> None:
         self._for_files.pop(task.key, None)
@@ -125,12 +126,12 @@ class Preparation:
             with_files = list(self._for_files.values())
         prepared = [self._for_files.pop(task.key) for task in with_files if self._for_files.get(task.key) is task]
         for name, tasks in list(self._for_history.items()):
-            if is_overdue or not tasks or self._is_learned(next(iter(tasks.values()))):
-                prepared += [task for task in self._for_history.pop(name).values() if not self._holds_for_files(task)]
+            if is_overdue or not tasks or self._request_fits(next(iter(tasks.values()))):
+                prepared += [task for task in self._for_history.pop(name).values() if not self._hold_for_files(task)]
                 self._progress_at = now
         return prepared
 
-    def _holds_for_files(self, task: ReadyTask) -> bool:
+    def _hold_for_files(self, task: ReadyTask) -> bool:
         if task.description.paths:
             known = (self._predictor.model(backend, task.kind).output_paths for backend in ("cuda", "host"))
             task.output_paths = next(filter(None, known), ())
@@ -138,14 +139,14 @@ class Preparation:
             self._to_stat.put(task)
         return bool(task.description.paths)
 
-    def _holds_for_history(self, task: ReadyTask) -> bool:
-        if self._is_learned(task):
+    def _hold_for_history(self, task: ReadyTask) -> bool:
+        if self._request_fits(task):
             return False
         self._for_history.setdefault((task.kind, task.description.kind.version), {})[task.key] = task
         return True
 
-    def _is_learned(self, task: ReadyTask) -> bool:
-        ready = [self._predictor.is_ready_for(task, backend) for backend in self._backends]
+    def _request_fits(self, task: ReadyTask) -> bool:
+        ready = [self._predictor.request_fit(task, backend) for backend in self._backends]
         return all(ready)
 
     def _stat_files(self) -> None:

@@ -2,6 +2,8 @@
 
 The scheduler sends *orders*, and a worker sends *events*, with times on its own clock. A batch is pickled, as Dask's
 tasks are: the stream's own encoding refuses text that is not UTF-8, and takes the worker down with it.
+
+Messages are named tuples, which are cheap to pickle. So tell them apart by `match`, never by `==`.
 """
 
 import pickle
@@ -25,7 +27,7 @@ BATCH_S = 0.001
 # Orders
 
 
-class StartTask(NamedTuple):
+class GrantLease(NamedTuple):
     """A task's lease, just ahead of Dask's order to run it. A task that is only recorded has no id and no limit."""
 
     key: Hashable
@@ -99,7 +101,7 @@ class Detach(NamedTuple):
 
 
 LeaseOrder: TypeAlias = GrowLease | TrimLease | RestartTask | RefuseMemory
-Order: TypeAlias = StartTask | LeaseOrder | CancelTask | RevokeLease | SpillResults | ShareDevice | Detach
+Order: TypeAlias = GrantLease | LeaseOrder | CancelTask | RevokeLease | SpillResults | ShareDevice | Detach
 
 
 # Events
@@ -169,7 +171,7 @@ class Outcome(NamedTuple):
     #: For the tasks that need its result.
     result: "ResultSize | None" = None
     #: The device itself, not the meter, refused it memory.
-    was_refused_by_device: bool = False
+    refused_by_device: bool = False
 
 
 class ResultSize(NamedTuple):
@@ -233,14 +235,19 @@ class Warned(NamedTuple):
     message: str
 
 
+class Failed(NamedTuple):
+    """A fault of gpuflow's own. The worker has lifted its limits, and the run must detach."""
+
+    cause: str
+
+
 class Detached(NamedTuple):
     """A worker's last event."""
 
 
 LeaseEvent: TypeAlias = Returned | Blocked | Trimmed | Overdrew | Observed | Seceded
-WorkerEvent: TypeAlias = (
-    Joined | Unusable | Resident | Started | Outcome | LeaseEvent | Sample | Spilled | Poisoned | Warned | Detached
-)
+RunEvent: TypeAlias = Joined | Unusable | Poisoned | Warned | Failed | Detached
+WorkerEvent: TypeAlias = RunEvent | Started | Outcome | LeaseEvent | Resident | Sample | Spilled
 
 
 def pack_orders(run_id: str, orders: Sequence[Order]) -> dict[str, Any]:

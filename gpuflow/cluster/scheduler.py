@@ -33,12 +33,15 @@ from gpuflow.store import History, StoreWriter, new_run_id
 
 logger = logging.getLogger("distributed.gpuflow")
 
+#: Well within the second of records that a kill may lose.
 _TICK_S = 0.25
 #: Dask changes some things about workers without a word, so they are looked at again every so many ticks.
 _TICKS_PER_REVIEW = 8
 _MOST_WARNINGS = 100
+#: A flush waits this many intervals for the sample that tells its attempts' energy.
 _SAMPLES_AWAITED = 20
-_PREPARATION_PATIENCE_S = 0.3
+#: Attaching waits this long for the history's advice on sharing, which the first tasks would otherwise go without.
+_ADVICE_PATIENCE_S = 0.3
 #: A refused allocation can be of any size. This many times the device says as much, and does not skew the model.
 _LARGEST_LOWER_BOUND = 2
 
@@ -173,7 +176,7 @@ class GpuflowPlugin(SchedulerPlugin):
             if error := self._objective.lack_of_watts(state):
                 raise error
         if interference := self._interference:
-            await poll(lambda: interference.is_prepared, _PREPARATION_PATIENCE_S)
+            await poll(lambda: interference.is_prepared, _ADVICE_PATIENCE_S)
         self.writer.append("runs", {**run_row, "run_id": self.run_id, "source": "live", "started_at": time.time()})
         try:
             samples = self.recorder.recent_samples
@@ -335,6 +338,8 @@ class GpuflowPlugin(SchedulerPlugin):
                 self._replace_worker(state, suspect_key)
             case protocol.Warned(message):
                 self.warn(message)
+            case protocol.Failed(cause):
+                raise ClusterError(f"on worker {state.worker.id}: {cause}")
             case protocol.Detached():
                 state.has_detached = True
             case protocol.Joined() | protocol.Unusable():
@@ -385,7 +390,7 @@ class GpuflowPlugin(SchedulerPlugin):
             self._results[task.key] = KnownResult(record.id, outcome.result)
         if lease is None:
             return
-        if self.dispatcher and outcome.status == "oom" and outcome.was_refused_by_device:
+        if self.dispatcher and outcome.status == "oom" and outcome.refused_by_device:
             self.placement.observed(lease, Activity.BUSY, row["peak_bytes"], time.monotonic())
             if (error := self.placement.out_of_memory(lease, outcome.error or "")) and task.reruns_itself:
                 self.dispatcher.fail_when_ready(task.key, error, is_recorded=True)
@@ -443,7 +448,7 @@ class GpuflowPlugin(SchedulerPlugin):
     def _note_sent(self, ts: Any) -> None:
         task = self._recorded_tasks[ts.key] = ready_task(ts, self._results, time.time())
         if task.description.paths:
-            self._preparation.holds(task)
+            self._preparation.hold(task)
 
     def _drop_recorded_task(self, task: ReadyTask) -> None:
         if self._recorded_tasks.get(task.key) is task:

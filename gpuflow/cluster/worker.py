@@ -3,9 +3,11 @@
 import asyncio
 import contextvars
 import itertools
+import logging
 import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any, assert_never
 
@@ -21,11 +23,12 @@ from gpuflow.cluster.compat.nanny import memory_limit_bytes
 from gpuflow.cluster.compat.worker import (
     ExecutionHook,
     check_worker,
+    is_cancelled,
     rmm_pool_limit_bytes,
     run_in_helper_threads,
     send_to_scheduler,
 )
-from gpuflow.cluster.protocol import LeaseOrder, Order, Outcome, Sample, StartTask, WorkerEvent
+from gpuflow.cluster.protocol import GrantLease, LeaseOrder, Order, Outcome, Sample, WorkerEvent
 from gpuflow.cluster.results import StoredResults
 from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
 from gpuflow.errors import ClusterError, GpuflowError
@@ -34,12 +37,16 @@ from gpuflow.records import MemoryScope, Status
 from gpuflow.settings import Settings
 from gpuflow.tasks import describe, summarize
 
+logger = logging.getLogger("distributed.gpuflow")
+
 #: Most tasks end sooner than this, and their start then travels with their end.
 _START_DELAY_S = 0.1
+#: By then Dask has dropped a cancelled task's result.
 _RELEASE_DELAY_S = 0.005
+#: Tells the driver meter's waiters that the loop lives.
 _HEARTBEAT_S = 1.0
 #: Dask pauses a worker at this share of its memory limit.
-_HOST_SHARE = 0.8
+_PAUSE_SHARE = 0.8
 
 
 class GpuflowWorkerPlugin(WorkerPlugin):
@@ -88,7 +95,7 @@ class Agent:
         self._shares_device = False
         #: A result or a task has gone, whose memory a library may have kept.
         self._may_have_cached = False
-        self._terms: dict[Hashable, StartTask] = {}
+        self._terms: dict[Hashable, GrantLease] = {}
         self._attempts: dict[Hashable, Attempt] = {}
         #: Results that are already counted, between their task's end and their storing.
         self._finished: set[Hashable] = set()
@@ -97,6 +104,12 @@ class Agent:
         self._background: set[asyncio.Task[None]] = set()
         self._last_sample: tuple[Any, ...] = ()
 
+        with ExitStack() as self._undo:  # a start that fails leaves the worker as it was
+            self._start()
+            self._undo = self._undo.pop_all()
+
+    def _start(self) -> None:
+        worker, settings, undo = self._worker, self._settings, self._undo
         self._backend: Backend = open_backend(
             settings.backend,
             worker_name=str(worker.name),
@@ -105,6 +118,7 @@ class Agent:
             driver_meter=settings.driver_meter,
             pool_limit_bytes=rmm_pool_limit_bytes(worker),
         )
+        undo.callback(self._backend.close)
         device = self._backend.device
         if device.backend == "cuda":
             # Results are received and unspilled in these threads, while tasks run.
@@ -118,13 +132,18 @@ class Agent:
             on_change=self._flush_soon,
             warn=self._warn,
         )
+        undo.callback(self._stored.close)
         self._hook = ExecutionHook(worker, self._execute)
+        undo.callback(self._hook.remove)
         compat.listen(worker, self._receive)
+        undo.callback(compat.listen, worker, None)
         attempts.open_backends.append(self._backend)
+        undo.callback(attempts.open_backends.remove, self._backend)
+        undo.callback(setattr, self, "_is_closed", True)
         self._send([protocol.Joined(device, self._sample())])
         self._flush()
-        self._timer = self._loop.call_later(settings.sample_interval_s, self._tick)
         self._beat()
+        self._timer = self._loop.call_later(settings.sample_interval_s, self._tick)
 
     def close(self) -> None:
         is_worker_closing = self._worker.status.name.startswith("clos")
@@ -134,16 +153,17 @@ class Agent:
                 attempt.abandon()
             else:
                 attempt.lift_limit()
-        self._events += [self._sample(), protocol.Detached()]
-        self._flush()
-        self._is_closed = True
         self._timer.cancel()
         self._heartbeat.cancel()
-        self._hook.remove()
-        self._stored.close()
-        compat.listen(self._worker, None)
-        attempts.open_backends.remove(self._backend)
-        self._backend.close()
+        with self._undo:
+            self._events += [self._sample(), protocol.Detached()]
+            self._flush()
+
+    def _fail(self, error: Exception) -> None:
+        """A fault of gpuflow's own must cost the run its protection, not its results or this worker."""
+        logger.error("gpuflow failed", exc_info=error)
+        self._obey(protocol.Detach())
+        self._send([protocol.Failed(repr(error))])
 
     def note_transition(self, key: Hashable, start: str, finish: str) -> None:
         if finish == "memory":
@@ -162,11 +182,14 @@ class Agent:
     async def _execute(self, ts: Any, execute: Callable[[], Awaitable[Any]]) -> Any:
         key = ts.key
         terms = self._terms.pop(key, None)
-        if terms is None:
-            if self._is_placing:  # it was sent before gpuflow attached, or its lease was taken back
-                return self._hook.rescheduling(key)
-            terms = self._terms_for_recording(ts)
-        attempt = Attempt(next(self._serials), ts.run_spec, terms, self._backend, self._report_from_thread)
+        if terms is None and self._is_placing:  # it was sent before gpuflow attached, or its lease was taken back
+            return self._hook.rescheduling(key)
+        try:
+            terms = terms or self._terms_for_recording(ts)
+            attempt = Attempt(next(self._serials), ts.run_spec, terms, self._backend, self._report_from_thread)
+        except Exception as error:
+            self._fail(error)
+            return await execute()
         attempt.shares_device = self._shares_device
         if terms.device_ids:
             for other in self._attempts.values():
@@ -194,9 +217,9 @@ class Agent:
         self._may_have_cached = True
         if attempt.started_at is None and self._could_not_unspill(ts, attempt, event):
             event = self._hook.rescheduling(key)
-        cancelled = ts.state == "cancelled"
+        cancelled = is_cancelled(ts)
         try:
-            self._events.append(self._outcome(attempt, event, is_cancelled=cancelled))
+            self._events.append(self._outcome(attempt, event, was_cancelled=cancelled))
         except Exception as error:
             self._warn(f"an attempt could not be measured: {error!r}")
             self._events.append(Outcome(attempt.serial, "lost", attempt.queued_at, time.time()))
@@ -209,26 +232,26 @@ class Agent:
             self._flush_later()  # its result is about to be dropped
         return event
 
-    def _terms_for_recording(self, ts: Any) -> StartTask:
+    def _terms_for_recording(self, ts: Any) -> GrantLease:
         description = describe(ts.run_spec, {dependency.key: dependency.nbytes or 0 for dependency in ts.dependencies})
         device_ids = () if description.devices == 0 else (self._backend.device.device_id,)
         has_slot = not self._attempts and not description.external
-        return StartTask(ts.key, None, None, description.paths, device_ids, has_slot, description.external)
+        return GrantLease(ts.key, None, None, description.paths, device_ids, has_slot, description.external)
 
     def _could_not_unspill(self, ts: Any, attempt: Attempt, event: Any) -> bool:
-        text = getattr(event, "exception_text", None)
+        text = self._hook.error_text(event)
         if not (text and attempt.terms.lease_id and self._hook.runs_in_thread(ts) and looks_out_of_memory(text)):
             return False
-        attempt.out_of_memory, attempt.restart_reason = True, f"its inputs could not be brought back: {text}"
+        attempt.refused_by_device, attempt.restart_reason = True, f"its inputs could not be brought back: {text}"
         return attempt.backend == "cuda"
 
-    def _outcome(self, attempt: Attempt, event: Any, *, is_cancelled: bool) -> Outcome:
+    def _outcome(self, attempt: Attempt, event: Any, *, was_cancelled: bool) -> Outcome:
         if not self._hook.succeeded(event):
-            error = attempt.restart_reason or attempt.error_text or getattr(event, "exception_text", None)
+            error = attempt.restart_reason or attempt.error_text or self._hook.error_text(event)
             return attempt.outcome(
-                "cancelled" if is_cancelled else self._failure(attempt, event), error, has_returned=False
+                "cancelled" if was_cancelled else self._failure(attempt, event), error, has_returned=False
             )
-        if is_cancelled:
+        if was_cancelled:
             return attempt.outcome("cancelled", has_returned=True)
         retained_bytes = attempt.live_bytes
         outcome = attempt.outcome("ok", has_returned=True)
@@ -238,23 +261,25 @@ class Agent:
         return outcome._replace(output_bytes=event.nbytes, result=result)
 
     def _failure(self, attempt: Attempt, event: Any) -> Status:
-        if attempt.out_of_memory or (attempt.was_refused and attempt.restart_reason is None):
+        if attempt.refused_by_device or (attempt.refused_by_meter and attempt.restart_reason is None):
             return "oom"
         return "restarted" if attempt.restart_reason or self._hook.was_rescheduled(event) else "error"
 
     # Orders
 
     def _receive(self, run: str, orders: bytes) -> None:
-        if run == self._run_id:
-            for order in protocol.unpack_orders(orders):
+        try:
+            for order in protocol.unpack_orders(orders) if run == self._run_id else ():
                 self._obey(order)
+        except Exception as error:
+            self._fail(error)
 
     def _obey(self, order: Order) -> None:
         match order:
-            case StartTask(key, lease_id) if key in self._attempts:
+            case GrantLease(key, lease_id) if key in self._attempts:
                 # It was cancelled and submitted again. Dask resumes the old thread, which has its own lease.
                 self._report(protocol.Returned(lease_id))
-            case StartTask():
+            case GrantLease():
                 self._terms[order.key] = order
             case protocol.GrowLease() | protocol.TrimLease() | protocol.RestartTask() | protocol.RefuseMemory():
                 if attempt := self._attempt_of(order.lease_id):
@@ -346,8 +371,16 @@ class Agent:
     def _tick(self) -> None:
         interval_s = self._settings.sample_interval_s * self._hook.heartbeat_slowdown()
         if self._shares_device:  # its workers' figures add up only if they are of one moment
+            # To the multiple of the interval on the wall clock that is nearest to one interval from now.
             interval_s = 1.5 * interval_s - (time.time() + interval_s / 2) % interval_s
         self._timer = self._loop.call_later(interval_s, self._tick)
+        try:
+            self._review()
+        except Exception as error:
+            self._timer.cancel()
+            self._fail(error)
+
+    def _review(self) -> None:
         sample = self._sample()
         self._watch_attempts(sys._current_frames() if self._attempts else {})
         if self._may_have_cached and sample.held_bytes is not None and not self._has_users_beside_pools():
@@ -389,9 +422,9 @@ class Agent:
         )
 
     def _host_room_bytes(self) -> int:
-        room_bytes = _HOST_SHARE * psutil.virtual_memory().available
+        room_bytes = _PAUSE_SHARE * psutil.virtual_memory().available
         if limit_bytes := memory_limit_bytes(self._worker):
-            room_bytes = min(room_bytes, _HOST_SHARE * limit_bytes - psutil.Process().memory_info().rss)
+            room_bytes = min(room_bytes, _PAUSE_SHARE * limit_bytes - psutil.Process().memory_info().rss)
         return int(room_bytes)
 
     def _resident_bytes(self) -> int:

@@ -14,6 +14,7 @@ from distributed.core import Status
 from tornado.ioloop import PeriodicCallback
 
 from gpuflow.cluster.compat.nanny import before_signals, memory_limit_bytes, set_memory_limit
+from gpuflow.cluster.compat.worker import add_handler
 from gpuflow.cluster.scaling import ADD_WORKER_OP, MEMBERSHIP_KEY, Membership
 from gpuflow.devices import mps
 from gpuflow.errors import ClusterError
@@ -190,7 +191,7 @@ class _GpuWorkerPlugin(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         if membership := self.membership:
             worker.startup_information[MEMBERSHIP_KEY] = lambda _: tuple(membership)
-            worker.handlers[_SET_LIMIT_OP] = lambda limit_bytes: set_memory_limit(worker, limit_bytes)
+            add_handler(worker, _SET_LIMIT_OP, lambda limit_bytes: set_memory_limit(worker, limit_bytes))
         if not self._has_rmm_pool:
             worker.metrics.pop("rmm", None)  # It would start CUDA at the first heartbeat, to report on no pool.
         if self._has_mps:

@@ -1,8 +1,9 @@
 """What to expect of a task, from the attempts of its kind. A live run, `simulate` and `predict` all ask here.
 
-One thread observes and estimates. Another may fit meanwhile, since a fit only ever swaps in finished forecasters.
+One thread observes and estimates. Another may fit meanwhile: forecasters are swapped in only when they are finished.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -54,7 +55,9 @@ class KindModel:
         self._versions: set[str | None] = set()
         self._forecasters: dict[str | None, Forecaster | None] = {}
         #: Stands in between the first attempt's end and the first fit.
-        self._provisional: Estimate | None = None
+        self.provisional: Estimate | None = None
+        #: For the facts below, which a history and new attempts may bring at once.
+        self._lock = threading.Lock()
         self._is_per_process = False
         #: It has run a GPU out of memory that nothing could measure. Until a peak is known, its tasks run alone.
         self._hides_memory = False
@@ -62,8 +65,8 @@ class KindModel:
         self._output_bytes: int | None = None
         self._host_peaks: deque[int] = deque(maxlen=_HOST_PEAKS_KEPT)
 
-    def is_fitted_for(self, version: str | None) -> bool:
-        """If not, the next fit that begins will cover this version of the kind's code."""
+    def add_version(self, version: str | None) -> bool:
+        """Have fits cover this version of the kind's code. Returns whether it needs none before it is estimated."""
         if version not in self._forecasters:
             self._versions.add(version)
             if not (self.has_history or self.peak_count):
@@ -73,7 +76,7 @@ class KindModel:
     def estimate(self, version: str | None, features: Features) -> Estimate | None:
         """None while nothing is known."""
         if (forecaster := self._forecasters.get(version)) is None:
-            return _UNMEASURABLE if self._hides_memory else self._provisional
+            return _UNMEASURABLE if self._hides_memory else self.provisional
         forecast = forecaster.forecast(features)
         return Estimate(
             forecast.upper_bytes,
@@ -90,15 +93,16 @@ class KindModel:
     def observe(self, row: Row) -> bool:
         """Take an attempt that has ended, as `History.rows` would give it. Returns whether it gives a fit work."""
         was_per_process, hid_memory = self._is_per_process, self._hides_memory
-        self._note(row, is_recent=True)
+        with self._lock:
+            self._note(row, is_recent=True)
         if (self._is_per_process, self._hides_memory) != (was_per_process, hid_memory):
-            self._provisional, self.generation = None, self.generation + 1
+            self.provisional, self.generation = None, self.generation + 1
         has_succeeded = row["status"] == "ok"
-        if self._provisional is None and (has_succeeded or (self._backend == "host" and not self._is_per_process)):
+        if self.provisional is None and (has_succeeded or (self._backend == "host" and not self._is_per_process)):
             size_bytes = row["peak_bytes"] or 0
             upper_bytes = 2 * size_bytes if self._is_per_process else size_bytes
             duration_s = row["duration_s"] if has_succeeded else None
-            self._provisional = Estimate(
+            self.provisional = Estimate(
                 upper_bytes, size_bytes, duration_s, is_per_process=self._is_per_process, basis="one attempt"
             )
             self.generation += 1
@@ -122,8 +126,11 @@ class KindModel:
     def _recalled(self) -> list[Observation]:
         recall, self._recall = self._recall, None
         rows = recall() if recall else []
-        for age, row in zip(range(len(rows), 0, -1), rows, strict=True):
-            self._note(row, is_recent=age <= _RECENT_ATTEMPTS)
+        with self._lock:
+            newer_paths = self.output_paths
+            for age, row in zip(range(len(rows), 0, -1), rows, strict=True):
+                self._note(row, is_recent=age <= _RECENT_ATTEMPTS)
+            self.output_paths = newer_paths or self.output_paths
         observations = observations_of(rows)
         self.peak_count += len(observations)
         return observations

@@ -5,16 +5,17 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from distributed import Reschedule, get_worker
+from distributed import Reschedule
 
 from gpuflow import devices
 from gpuflow.cluster.attempt import Attempt, current_attempt
+from gpuflow.cluster.compat.worker import cancellation_of_this_task
 from gpuflow.devices.processes import Ending, Output, ProcessTree
 from gpuflow.devices.programs import ProgramMeter
 from gpuflow.devices.tree_memory import TreeMemory, kernel_oom_kills
@@ -105,7 +106,7 @@ class Program:
                 kernel_killed = attempt.backend == "host" and kernel_oom_kills() > oom_kills_before
                 evidence = self._evidence(stdout, stderr)
                 may_be_crowded_out = attempt.backend == "cuda" and attempt.lost_room_to_sharing()
-                attempt.out_of_memory = _ran_out_of_memory(ending, evidence, kernel_killed, may_be_crowded_out)
+                attempt.refused_by_device = _ran_out_of_memory(ending, evidence, kernel_killed, may_be_crowded_out)
         if was_cancelled and ending.stopped:
             # Dask drops a task that is still cancelled, and runs again one that has been asked for anew meanwhile.
             raise Reschedule("it was cancelled")
@@ -115,7 +116,7 @@ class Program:
             tails = (stream.text[-_EVIDENCE_CHARACTERS:] for stream in (stdout, stderr))
             failure = CommandFailed(int(exit_code), shown_argv, *tails)
             failure.was_restarted = was_restarted
-            if attempt and attempt.out_of_memory:
+            if attempt and attempt.refused_by_device:
                 failure.ran_out_of_memory, failure.was_crowded_out = True, attempt.lost_room_to_sharing()
             raise failure
         return subprocess.CompletedProcess(shown_argv, 0, stdout.text, stderr.text)
@@ -135,7 +136,7 @@ class Program:
 def _watch(tree: ProcessTree, attempt: Attempt | None) -> bool:
     """Measure the tree until it ends, and stop it if its task is cancelled. Returns whether it was."""
     gauge = _Gauge(attempt, attempt.program) if attempt and attempt.program else None
-    is_unwanted = _dask_cancellation()
+    is_unwanted = cancellation_of_this_task()
     was_cancelled, pause_s = False, _POLL_S
     while not tree.wait(pause_s):
         if not was_cancelled and (is_unwanted() or (attempt and attempt.cancelled.is_set())):
@@ -152,16 +153,6 @@ def _watch(tree: ProcessTree, attempt: Attempt | None) -> bool:
     if gauge:
         gauge.finish(tree.ending())
     return was_cancelled
-
-
-def _dask_cancellation() -> Callable[[], bool]:
-    """Dask cannot stop a thread, and gpuflow may not be placing tasks, so the program's task looks for itself."""
-    try:
-        worker = get_worker()
-        task = worker.state.tasks[worker.get_current_task()]
-    except (ValueError, KeyError):
-        return lambda: False
-    return lambda: task.state == "cancelled" or worker.status.name in ("closing", "closed")
 
 
 class _Gauge:

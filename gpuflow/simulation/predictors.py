@@ -101,7 +101,7 @@ class Learned(Informed):
     def estimate(self, task: Task, device: Device) -> Estimate | None:
         assert isinstance(task, SimulatedTask)
         model = self._predictor.model(device.backend, task.kind)
-        if not model.is_fitted_for(task.work.version):
+        if not model.add_version(task.work.version):
             self._fit(model)
         if task.cached[0] != (model, model.generation):
             task.cached = ((model, model.generation), model.estimate(task.work.version, task.work.features))

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import psutil
 from distributed import Worker, get_worker
-from distributed.worker import benchmark_network
 
+from gpuflow.cluster.compat.worker import network_rate
 from gpuflow.devices import DeviceInfo
 from gpuflow.devices.discovery import HOST_ADVICE, find_gpus
 from gpuflow.devices.opening import start_cuda
@@ -109,9 +109,9 @@ async def time_network(peer: str, dask_worker: Worker) -> Timings:
     timings: Timings = []
     for size in _doublings(2**9, _LARGEST_MESSAGE_BYTES, step=4):
         duration = f"{_SECONDS_PER_SIZE / _LEAST_REPEATS} s"
-        rates = [await benchmark_network(peer, dask_worker.rpc, [str(size)], duration) for _ in range(_LEAST_REPEATS)]
+        rates = [await network_rate(dask_worker, peer, size, duration) for _ in range(_LEAST_REPEATS)]
         # A round that was held up before its first echo has the rate 0.
-        if best := max(rate[str(size)] for rate in rates):
+        if best := max(rates):
             timings.append((size, size / best))
             if size / best > _LONG_ENOUGH_S:
                 break

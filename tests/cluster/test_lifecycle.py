@@ -17,7 +17,7 @@ from distributed.core import Status
 
 import gpuflow
 from benchmarks.holding import most_held_bytes
-from gpuflow.errors import ClusterError, GpuflowWarning, InputError, StoreError
+from gpuflow.errors import ClusterError, DeviceError, GpuflowWarning, InputError, StoreError
 from tests.cluster.tasks import hold_mb, hold_until, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 
@@ -334,8 +334,25 @@ def test_a_fault_in_learning_warns_and_tasks_still_fit(client, store, monkeypatc
         wait_until(lambda: caught.list)
 
 
-def test_a_fault_in_placement_detaches_and_loses_no_result(client, store, monkeypatch):
+def test_a_worker_on_which_gpuflow_fails_to_start_runs_tasks_as_before(client, store, monkeypatch):
+    monkeypatch.setattr("gpuflow.cluster.worker.Agent._sample", lambda _: 1 / 0)
+    with pytest.raises(DeviceError, match="ZeroDivisionError"):
+        gpuflow.attach(client, store)
+    assert results([client.submit(identity, 1)]) == [1]
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        "placement.Placement.decide",
+        "cluster.protocol.GrantLease.__getnewargs__",
+        "cluster.protocol.unpack_orders",
+        "cluster.attempt.Attempt.__init__",
+        "cluster.worker.Agent._watch_attempts",
+    ],
+)
+def test_a_fault_of_gpuflows_detaches_it_and_loses_no_result(client, store, monkeypatch, faulty):
     with pytest.warns(GpuflowWarning, match="has detached") as caught, gpuflow.attach(client, store, backend="host"):
-        monkeypatch.setattr("gpuflow.placement.Placement.decide", lambda *_: 1 / 0)
+        monkeypatch.setattr(f"gpuflow.{faulty}", lambda *_: 1 / 0)
         assert results(client.map(identity, range(20))) == list(range(20))
         wait_until(lambda: caught.list)

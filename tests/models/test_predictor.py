@@ -34,9 +34,9 @@ def test_a_history_and_the_same_attempts_observed_give_one_estimate():
     for row in attempts:
         observing.observe(row)
     for model in (remembering, observing):
-        assert not model.is_fitted_for("1")
+        assert not model.add_version("1")
         model.fit()
-        assert model.is_fitted_for("1")
+        assert model.add_version("1")
     estimate = remembering.estimate("1", {"n": 6.0})
     assert estimate == observing.estimate("1", {"n": 6.0})
     assert estimate.is_per_process and estimate.likely_bytes == pytest.approx(6 * MB, rel=0.02)
@@ -44,7 +44,7 @@ def test_a_history_and_the_same_attempts_observed_give_one_estimate():
 
 def test_a_fit_that_fails_holds_up_no_task():
     model = Predictor(0.01, [("host", "kind")], lambda backend, kind: 1 / 0).model("host", "kind")
-    assert not model.is_fitted_for("1")
+    assert not model.add_version("1")
     with pytest.raises(ZeroDivisionError):
         model.fit()
-    assert model.is_fitted_for("1") and model.estimate("1", {}) is None
+    assert model.add_version("1") and model.estimate("1", {}) is None

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from distributed import Worker, worker_state_machine
+import distributed.worker
+from distributed import Worker, get_worker, worker_state_machine
 
 from gpuflow.cluster.compat import missing_from, override, require, stimulus_id
 from gpuflow.cluster.protocol import BATCH_S
@@ -36,7 +37,9 @@ _WORKER_STATE = (
 WORKER_MODULE_NAMES = (
     *LOCK_WAITS,
     *OTHER_WAITS,
-    "distributed.worker_state_machine:ExecuteSuccessEvent",
+    "distributed.worker_state_machine:ExecuteSuccessEvent(value, nbytes)",
+    "distributed.worker_state_machine:ExecuteFailureEvent(exception_text)",
+    "distributed.worker_state_machine:TaskState.state",
     "distributed.worker_state_machine:FreeKeysEvent(keys)",
     "distributed.worker_state_machine:RescheduleEvent(key)",
     "distributed.worker_state_machine:TaskState.run_spec",
@@ -63,6 +66,31 @@ def run_in_helper_threads(worker: Worker, function: Callable[[], None]) -> None:
     """Those in which results are received and unspilled, and actors are called."""
     for name in ("offload", "actor"):
         worker.executors[name].submit(function)
+
+
+def is_cancelled(ts: Any) -> bool:
+    return bool(ts.state == "cancelled")
+
+
+def cancellation_of_this_task() -> Callable[[], bool]:
+    """Dask cannot stop a thread, so a task that wants to stop looks for itself. Outside a task it is never so."""
+    try:
+        worker = get_worker()
+        ts = worker.state.tasks[worker.get_current_task()]
+    except (ValueError, KeyError):
+        return lambda: False
+    return lambda: is_cancelled(ts) or worker.status.name in ("closing", "closed")
+
+
+def add_handler(worker: Worker, op: str, handler: Callable[..., object]) -> None:
+    worker.handlers[op] = handler
+
+
+async def network_rate(worker: Worker, peer: str, size_bytes: int, duration: str) -> float:
+    """In bytes a second, by the echo test behind `Client.benchmark_hardware`."""
+    require(missing_from(None, ["distributed.worker:benchmark_network"]))
+    rates = await distributed.worker.benchmark_network(peer, worker.rpc, [str(size_bytes)], duration)
+    return rates[str(size_bytes)]
 
 
 def rmm_pool_limit_bytes(worker: Worker) -> int | None:
@@ -133,6 +161,10 @@ class ExecutionHook:
     @staticmethod
     def succeeded(event: object) -> bool:
         return isinstance(event, worker_state_machine.ExecuteSuccessEvent)
+
+    @staticmethod
+    def error_text(event: object) -> str | None:
+        return event.exception_text if isinstance(event, worker_state_machine.ExecuteFailureEvent) else None
 
     @staticmethod
     def was_rescheduled(event: object) -> bool:
