@@ -183,14 +183,14 @@ def _addresses_by_name(dask_scheduler: Scheduler) -> dict[str, str]:
 def _take_snapshot(dask_scheduler: Scheduler) -> WorkerSnapshot | None:
     if (plugin := plugin_of(dask_scheduler)) is None or not plugin.is_open:
         return None
-    members = [
-        member
-        for address, member in plugin.registry.workers.items()
-        if address in dask_scheduler.workers and not member.is_poisoned
+    usable = [
+        worker
+        for address, worker in plugin.registry.workers.items()
+        if address in dask_scheduler.workers and not worker.is_poisoned
     ]
     idle_w = {
-        member.info.device_id: member.sample.power_w
-        for member in members
-        if member.sample.power_w is not None and not plugin.recorder.running.get(member.info.device_id)
+        worker.info.device_id: worker.sample.power_w
+        for worker in usable
+        if worker.sample.power_w is not None and not plugin.recorder.running.get(worker.info.device_id)
     }
-    return WorkerSnapshot([nameplate_of(dask_scheduler, member) for member in members], idle_w, plugin.settings.watts)
+    return WorkerSnapshot([nameplate_of(dask_scheduler, worker) for worker in usable], idle_w, plugin.settings.watts)
