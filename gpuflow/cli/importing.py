@@ -23,7 +23,7 @@ from gpuflow.records import Row
 from gpuflow.store import read, write_sealed
 from gpuflow.store.conversion import storable_text
 from gpuflow.store.layout import Layout, StorePath
-from gpuflow.tasks import scrub_text, with_file_features
+from gpuflow.tasks import redact_text, with_file_features
 from gpuflow.tasks.hints import MAX_NAME_LENGTH
 
 #: Of the ids of imported runs and attempts.
@@ -130,10 +130,10 @@ def _complete(row: Row, number: int, backend: str, default_kind: str | None) -> 
         features = {"input_bytes": float(row["input_bytes"]), **features}
     for listed in (row.get("input_files"), row.get("output_files")):
         for file in listed or ():
-            file["path"] = scrub_text(file["path"])
+            file["path"] = redact_text(file["path"])
     has_peak = row["peak_bytes"] is not None
     row.update(
-        {name: row.get(name) and scrub_text(row[name]) for name in ("key", "error")},
+        {name: row.get(name) and redact_text(row[name]) for name in ("key", "error")},
         kind=kind,
         function=kind,
         backend=own_backend,

@@ -20,7 +20,7 @@ from gpuflow.cluster.protocol import Blocked, GrantLease, Outcome
 from gpuflow.devices import Aborted, Backend, Effort, Measurement, Meter, may_be_out_of_memory, visible_gpus
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
-from gpuflow.tasks import scrub_text, stat_files
+from gpuflow.tasks import redact_text, stat_files
 
 #: File systems round modification times down.
 _MTIME_SLACK_S = 2.0
@@ -286,7 +286,7 @@ class Attempt:
             started_at=self.started_at or self.queued_at,
             ended_at=self.ended_at or time.time(),
             stalled_s=self.stalled_s,
-            error=error and scrub_text(error[: 2 * _LONGEST_ERROR])[:_LONGEST_ERROR],
+            error=error and redact_text(error[: 2 * _LONGEST_ERROR])[:_LONGEST_ERROR],
             peak_bytes=max(measured.peak_bytes or 0, self.refused_bytes) if was_cut_short else measured.peak_bytes,
             peak_method=measured.peak_method,
             peak_is_lower_bound=measured.peak_is_lower_bound or was_cut_short,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gpuflow
 from gpuflow.records import Row
-from gpuflow.tasks import scrub_argv
+from gpuflow.tasks import redact_argv
 
 #: Only these are recorded: the rest of an environment may hold secrets.
 _ENVIRONMENT = (
@@ -45,7 +45,7 @@ def run_row(name: str | None = None, script: str | os.PathLike[str] | None = Non
     commit = _git(path, "rev-parse", "HEAD")
     return {
         "name": name or (path.stem if path else "interactive"),
-        "command": scrub_argv(sys.orig_argv),
+        "command": redact_argv(sys.orig_argv),
         "script_hash": _hash_of(path),
         "git_commit": commit,
         "versions": _versions(),

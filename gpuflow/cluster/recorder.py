@@ -13,7 +13,7 @@ from gpuflow.devices import DeviceInfo, EnergyAccount
 from gpuflow.placement import Lease
 from gpuflow.records import MAX_NEIGHBOURS, Row
 from gpuflow.store import StoreWriter
-from gpuflow.tasks import scrub_text
+from gpuflow.tasks import redact_text
 
 #: Attempts are numbered for at least this many recent keys, whether or not Dask still knows them.
 _KEYS_REMEMBERED = 100_000
@@ -171,7 +171,7 @@ class Recorder:
     def refused(self, task: ReadyTask, error: Exception) -> None:
         row = self._row_of(task, self._new_id(), self._number(task.key))
         status = "oom" if isinstance(error, MemoryError) else "error"
-        self._write({**row, "status": status, "error": scrub_text(f"{type(error).__name__}: {error}")})
+        self._write({**row, "status": status, "error": redact_text(f"{type(error).__name__}: {error}")})
 
     def close(self, outcome: str) -> None:
         for record in [each for beside in self.running.values() for each in beside.values()]:

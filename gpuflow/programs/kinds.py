@@ -10,9 +10,9 @@ from functools import lru_cache
 from itertools import islice
 
 from gpuflow.records import Features
-from gpuflow.tasks import Kind, scrub_argv
+from gpuflow.tasks import Kind, redact_argv
 from gpuflow.tasks.features import MAX_FEATURES, Collector
-from gpuflow.tasks.scrubbing import HIDDEN
+from gpuflow.tasks.redaction import HIDDEN
 
 #: Programs that say nothing of the work: it is in the script, module or code that they are given.
 _INTERPRETER = re.compile(r"python[\d.]*|pypy3?|(ba|da|z|k)?sh|Rscript|julia|perl|ruby|node")
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"\d[\d_]*(?:\.\d+)?(?:e[+-]?\d+)?")
 
 def read_command_line(argv: Sequence[str], files: Collection[str]) -> tuple[Kind, list[tuple[str, object]]]:
     """Its kind, and its arguments by name. Those that name `files` are left out: they differ in every task."""
-    program, *arguments = scrub_argv(argv)
+    program, *arguments = redact_argv(argv)
     name = os.path.basename(program)
     source = shutil.which(argv[0])
     fields: list[tuple[str, object]] = []

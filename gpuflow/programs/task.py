@@ -20,7 +20,7 @@ from gpuflow.devices.processes import Ending, Output, ProcessTree
 from gpuflow.devices.programs import ProgramMeter
 from gpuflow.devices.tree_memory import TreeMemory, kernel_oom_kills
 from gpuflow.errors import GpuflowError
-from gpuflow.tasks import Description, scrub_argv, scrub_text, stat_files
+from gpuflow.tasks import Description, redact_argv, redact_text, stat_files
 
 _POLL_S = 0.04
 #: A large tree is slow to read, and is then polled less often.
@@ -54,7 +54,7 @@ class CommandFailed(GpuflowError, subprocess.CalledProcessError):
         how = f"exited with code {self.returncode}"
         if self.returncode < 0:
             how += f" ({signal.strsignal(-self.returncode)})"
-        last_words = scrub_text(self.stderr.strip() or self.output.strip())[-_QUOTED_CHARACTERS:]
+        last_words = redact_text(self.stderr.strip() or self.output.strip())[-_QUOTED_CHARACTERS:]
         return f"{os.path.basename(self.cmd[0])} {how}" + (f": {last_words}" if last_words else "")
 
 
@@ -80,7 +80,7 @@ class Program:
 
     def __call__(self, *_dependencies: object) -> subprocess.CompletedProcess[str]:
         attempt = current_attempt()
-        shown_argv = scrub_argv(self.argv)
+        shown_argv = redact_argv(self.argv)
         env = {**os.environ, **self.env}
         if attempt:
             attempt.extra.update({"command": shown_argv, **self.extra})

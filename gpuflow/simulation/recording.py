@@ -12,7 +12,7 @@ import pyarrow as pa
 from gpuflow.analysis.columns import floats
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.errors import InputError
-from gpuflow.models.interference import crowding_exponent, is_measurable
+from gpuflow.models.interference import concurrency_exponent, is_measurable
 from gpuflow.records import Row, json_object, known_members
 from gpuflow.simulation.workload import Machine, Phase, Work, Workload
 from gpuflow.store.layout import StorePath
@@ -171,7 +171,7 @@ def _exponents(rows: list[Row]) -> tuple[dict[str, float], bool]:
     by_kind: dict[str, list[Row]] = defaultdict(list)
     for row in filter(is_measurable, rows):
         by_kind[row["kind"]].append(row)
-    found = {kind: crowding_exponent(some[:: 1 + len(some) // _ROWS_FOR_EXPONENT]) for kind, some in by_kind.items()}
+    found = {kind: concurrency_exponent(some[:: 1 + len(some) // _ROWS_FOR_EXPONENT]) for kind, some in by_kind.items()}
     values, errors = np.array(list(found.values())).reshape(-1, 2).T
     precisions = 1 / (errors**2 + _KIND_SPREAD**2)
     overall = float(values @ precisions / (precisions.sum() + _RUN_SPREAD**-2))

@@ -5,7 +5,7 @@ from gpuflow.tasks.files import stat_files, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
 from gpuflow.tasks.kinds import Kind
-from gpuflow.tasks.scrubbing import scrub_argv, scrub_text
+from gpuflow.tasks.redaction import redact_argv, redact_text
 from gpuflow.tasks.summaries import ValueSummary, summarize
 
 __all__ = [
@@ -14,8 +14,8 @@ __all__ = [
     "ValueSummary",
     "check_graph_api",
     "describe",
-    "scrub_argv",
-    "scrub_text",
+    "redact_argv",
+    "redact_text",
     "stat_files",
     "summarize",
     "task",

@@ -19,7 +19,7 @@ from gpuflow.tasks.features import MAX_FEATURES, Collector
 from gpuflow.tasks.graph import WRAPPERS, Call, invocations
 from gpuflow.tasks.hints import Hints, evaluate, hints_of, parse_features, parse_peak
 from gpuflow.tasks.kinds import Identity, Kind, identify, is_collective, kind_of, named
-from gpuflow.tasks.scrubbing import is_secret_name, scrub_text
+from gpuflow.tasks.redaction import is_secret_name, redact_text
 from gpuflow.tasks.summaries import INTERMEDIATE, StandIn, ValueSummary
 
 T = TypeVar("T")
@@ -237,4 +237,4 @@ def _warn_once(what: str, error: BaseException) -> None:
     if what not in _warned and len(_warned) < _MAX_WARNINGS:
         _warned.add(what)
         with suppress(Exception):  # warnings may be set to raise
-            warnings.warn(scrub_text(f"{what}: {type(error).__name__}: {error}"), GpuflowWarning, stacklevel=1)
+            warnings.warn(redact_text(f"{what}: {type(error).__name__}: {error}"), GpuflowWarning, stacklevel=1)

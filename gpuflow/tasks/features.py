@@ -21,7 +21,7 @@ import numpy as np
 
 from gpuflow.tasks.graph import BOOKKEEPING, FRAMEWORK_BOOKKEEPING, Call, chunk_shape_in
 from gpuflow.tasks.kinds import Identity, closed_over
-from gpuflow.tasks.scrubbing import hash_text, is_label, is_secret_name, scrub_text
+from gpuflow.tasks.redaction import hash_text, is_label, is_secret_name, redact_text
 from gpuflow.tasks.summaries import MAX_TEXT_LENGTH, StandIn, ValueSummary, summarize
 
 #: Each is stored with every attempt, and is a column of its kind's model.
@@ -270,8 +270,8 @@ def _read_text(text: str, is_path: bool) -> tuple[str, str | None]:
         return hash_text(text), text if is_path else None
     text = text.removeprefix("file://")
     if "://" in text:
-        return hash_text(text) if " " in text else scrub_text(text), None
+        return hash_text(text) if " " in text else redact_text(text), None
     if text and (is_path or _PATH.fullmatch(text)):
-        return scrub_text(text), text
+        return redact_text(text), text
     # "runs/a1" may be a folder or a piece of base64: it is recorded as a path only if it turns out to exist.
     return text if is_label(text) else hash_text(text), text if "/" in text.strip("/") else None

@@ -8,7 +8,7 @@ from snakemake_interface_common.exceptions import WorkflowError
 
 from gpuflow.programs.kinds import digest, features_from, hash_file
 from gpuflow.programs.task import Program
-from gpuflow.tasks import Description, Kind, scrub_text
+from gpuflow.tasks import Description, Kind, redact_text
 
 _MB = 10**6
 _LONGEST_COMMAND = 4000
@@ -40,8 +40,8 @@ def program_for(job: Any, argv: Sequence[str], env: Mapping[str, str], copy_path
         logs=_absolute(job.log),
         quoted_code=shell_code,
         extra={
-            # Snakemake's own command line says little, and encodes some arguments beyond the reach of scrubbing.
-            "command": [scrub_text(code[:_LONGEST_COMMAND]) for code in shell_code[:_MOST_COMMANDS]],
+            # Snakemake's own command line says little, and encodes some arguments beyond the reach of redaction.
+            "command": [redact_text(code[:_LONGEST_COMMAND]) for code in shell_code[:_MOST_COMMANDS]],
             "snakemake_jobid": str(job.jobid),
             "snakemake_attempt": job.attempt,
         },

@@ -8,7 +8,7 @@ from gpuflow.records import Row
 
 @dataclass(slots=True)
 class TracedTask:
-    #: Columns of `attempts`. Its `kind` is None if the file does not say, and its `features` are not yet scrubbed.
+    #: Columns of `attempts`. Its `kind` is None if the file does not say, and its `features` are not yet redacted.
     row: Row
     #: What tells it from any other task in any file, however that was saved. None if nothing does.
     identity: object = None

@@ -1,6 +1,6 @@
 """How much a task slows down beside another, and the observations to learn that from."""
 
-from gpuflow.models.interference.concurrency import crowding_exponent, first_limit
+from gpuflow.models.interference.concurrency import concurrency_exponent, first_limit
 from gpuflow.models.interference.learner import SharingLearner, is_measurable
 from gpuflow.models.interference.model import InterferenceModel, kind_profile
 from gpuflow.models.interference.slowdowns import observed_slowdowns
@@ -8,7 +8,7 @@ from gpuflow.models.interference.slowdowns import observed_slowdowns
 __all__ = [
     "InterferenceModel",
     "SharingLearner",
-    "crowding_exponent",
+    "concurrency_exponent",
     "first_limit",
     "is_measurable",
     "kind_profile",

@@ -90,7 +90,7 @@ def best_limit(rows: Sequence[Row], ages: Sequence[int]) -> int:
     return level_of((4 if scales_well else 2) * best.size)
 
 
-def crowding_exponent(rows: Sequence[Row]) -> tuple[float, float]:
+def concurrency_exponent(rows: Sequence[Row]) -> tuple[float, float]:
     """The `a` for which run time grows as concurrency to the power `a`, and its standard error."""
     log_concurrency = np.log([max(row["concurrency"], 1.0) for row in rows])
     logs = np.log([row["duration_s"] for row in rows])

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.models.interference import SharingLearner, crowding_exponent, first_limit
+from gpuflow.models.interference import SharingLearner, concurrency_exponent, first_limit
 
 
 def attempt(level, duration_s, **columns):
@@ -61,7 +61,7 @@ def test_failed_and_very_short_attempts_teach_nothing():
     assert limit_after(attempt(1, 1.0, status="error"), attempt(1, 0.001), attempt(1, 1.0, concurrency=None)) is None
 
 
-def test_the_crowding_exponent_comes_with_its_error():
-    exponent, error = crowding_exponent(at_levels({1: 1, 4: 2}))
+def test_the_concurrency_exponent_comes_with_its_error():
+    exponent, error = concurrency_exponent(at_levels({1: 1, 4: 2}))
     assert exponent == pytest.approx(0.5, abs=0.01) and error < 0.05
-    assert crowding_exponent(at_levels({4: 2}))[1] > 1
+    assert concurrency_exponent(at_levels({4: 2}))[1] > 1

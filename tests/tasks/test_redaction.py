@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.tasks import scrub_argv, scrub_text
+from gpuflow.tasks import redact_argv, redact_text
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from gpuflow.tasks import scrub_argv, scrub_text
     ],
 )
 def test_secrets_are_hidden(text, expected):
-    assert scrub_text(text) == expected
+    assert redact_text(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -34,10 +34,10 @@ def test_secrets_are_hidden(text, expected):
     ids=lambda text: text[:20],
 )
 def test_other_text_is_kept(text):
-    assert scrub_text(text) == text
+    assert redact_text(text) == text
 
 
 def test_command_lines():
     given = ["x", "--password", "a b", "--api-key=k", "TOKEN=t", "--n", "3", "--auth", "--fast", "s3://a:b@c/d"]
     kept = ["x", "--password", "***", "--api-key=***", "TOKEN=***", "--n", "3", "--auth", "--fast", "s3://c/d"]
-    assert scrub_argv(given) == kept
+    assert redact_argv(given) == kept

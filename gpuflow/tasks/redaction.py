@@ -41,14 +41,14 @@ def hash_text(text: str) -> str:
     return "#" + hashlib.blake2b(f"{len(text)}:{text[:4096]}".encode(errors="replace"), digest_size=4).hexdigest()
 
 
-def scrub_urls(text: str) -> str:
+def redact_urls(text: str) -> str:
     """Drop the user, the password and the query, which signs a pre-signed URL."""
     return _URL_QUERY.sub(r"\1", _URL_USER.sub("", text)) if "://" in text else text
 
 
-def scrub_text(text: str) -> str:
+def redact_text(text: str) -> str:
     """Hide URL credentials, well-known forms of token, and values named like a password."""
-    text = _KNOWN_TOKEN.sub(HIDDEN, scrub_urls(text))
+    text = _KNOWN_TOKEN.sub(HIDDEN, redact_urls(text))
     kept, position = [], 0
     for named in _NAME_AND_SIGN.finditer(text):
         name = named[1] or named[2]
@@ -61,18 +61,18 @@ def scrub_text(text: str) -> str:
     return "".join([*kept, text[position:]])
 
 
-def scrub_argv(argv: Sequence[str]) -> list[str]:
+def redact_argv(argv: Sequence[str]) -> list[str]:
     """A command line without its secrets, as in `--token X`, `--token=X` and `TOKEN=X`."""
-    scrubbed = []
+    redacted = []
     follows_secret_option = False
     for argument in argv:
         name, sign, _ = argument.partition("=")
         is_secret = re.fullmatch(r"[\w.-]{1,64}", name) is not None and is_secret_name(name)
         if follows_secret_option and not argument.startswith("--"):
-            scrubbed.append(HIDDEN)
+            redacted.append(HIDDEN)
         elif is_secret and sign:
-            scrubbed.append(f"{name}={HIDDEN}")
+            redacted.append(f"{name}={HIDDEN}")
         else:
-            scrubbed.append(scrub_text(argument))
+            redacted.append(redact_text(argument))
         follows_secret_option = is_secret and not sign and name.startswith("-")
-    return scrubbed
+    return redacted
