@@ -3,8 +3,9 @@ PYTHON ?= python3
 # cu12 or cu13 where there is a GPU, and nothing where there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/cu\1/p')
 PACKAGING := pyproject.toml setup.py $(shell find gpuflow -name '*.[ch]')
-# Tests run side by side, so their libraries get one thread each.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest
+# Tests run side by side, so their libraries get one thread each. They start hundreds of interpreters, which must not
+# each compile gpuflow anew.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest
 OUT ?= build/gpu-results
 
 .PHONY: demo test lint test-dask-cuda test-cuda-libraries test-slurm wheels gpu

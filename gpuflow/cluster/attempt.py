@@ -24,7 +24,9 @@ from gpuflow.tasks import redact_text, stat_files
 
 #: File systems round modification times down.
 _MTIME_SLACK_S = 2.0
+#: Linux's limit, so longer text is no path.
 _LONGEST_PATH = 4096
+#: In characters. An error may quote a whole table.
 _LONGEST_ERROR = 2000
 #: A shorter task's processor time is not worth a record.
 _SHORTEST_TIMED_S = 0.03
@@ -310,6 +312,7 @@ class Attempt:
 
 
 _NEVER = threading.Event()
+#: Errors can be each other's cause.
 _MAX_CAUSES = 8
 _cpu_clock_of = getattr(time, "pthread_getcpuclockid", None)
 

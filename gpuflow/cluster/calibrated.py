@@ -11,6 +11,7 @@ from gpuflow.models.analytical import Catalogue, Hardware, corrected_network
 from gpuflow.placement import Device, Estimate, Task
 from gpuflow.store import read
 
+#: About one round trip between workers, until a calibration says better.
 _NETWORK_LATENCY_S = 0.002
 
 

@@ -17,6 +17,7 @@ from gpuflow.store import History, read
 
 #: A kind is fitted at once whenever its attempts have grown by this share, so ever more rarely.
 _NEWS_GROWTH = 0.05
+#: These bound the memory and the time of a fit in a long run.
 _MOST_PENDING = 4096
 #: A concurrency up to this is the overlap of one task's end with the next one's start.
 _ALONE = 1.05

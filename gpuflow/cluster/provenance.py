@@ -35,6 +35,7 @@ _LIBRARIES = (
     *("dask", "distributed", "dask_cuda", "numpy", "scipy", "pandas", "xarray", "skimage", "sklearn"),
     *("cupy", "rmm", "cudf", "numba", "torch", "jax", "snakemake"),
 )
+#: A large checkout on a shared file system must not hold up the run.
 _GIT_TIMEOUT_S = 3
 
 

@@ -17,6 +17,7 @@ from gpuflow.tasks import redact_text
 
 #: Attempts are numbered for at least this many recent keys, whether or not Dask still knows them.
 _KEYS_REMEMBERED = 100_000
+#: For the live page, as is the next.
 _RECENT_SAMPLES = 4000
 _FUNCTIONS_LISTED = 200
 

@@ -9,6 +9,7 @@ from gpuflow.cluster.compat.spill import SpillHook
 from gpuflow.devices import Backend, Effort
 from gpuflow.placement import Spillable
 
+#: Dask does not say when a shuffle has let go of a part.
 _SEND_POLL_S = 0.02
 
 

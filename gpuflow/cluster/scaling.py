@@ -31,9 +31,11 @@ ADD_WORKER_OP = "gpuflow_add_worker"
 _LEAST_WORKER_RAM_BYTES = 2**30
 #: The share of its memory limit at which Dask has a worker spill to disk.
 _RAM_PRESSURE = 0.7
+#: By then the cause is no accident, and the GPU keeps the workers that it has.
 _MOST_FAILURES = 3
 #: After a refusal for lack of RAM, or a failure.
 _RETRY_S = 10.0
+#: Enough for a kind's use of the processor.
 _RECALLED_ATTEMPTS = 32
 
 #: Retirements outlast their run, and the loop holds its tasks only weakly.

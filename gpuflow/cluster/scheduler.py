@@ -37,6 +37,7 @@ logger = logging.getLogger("distributed.gpuflow")
 _TICK_S = 0.25
 #: Dask changes some things about workers without a word, so they are looked at again every so many ticks.
 _TICKS_PER_REVIEW = 8
+#: Warnings that name a worker or a task could otherwise flood every client.
 _MOST_WARNINGS = 100
 #: A flush waits this many intervals for the sample that tells its attempts' energy.
 _SAMPLES_AWAITED = 20

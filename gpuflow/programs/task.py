@@ -22,6 +22,7 @@ from gpuflow.devices.tree_memory import TreeMemory, kernel_oom_kills
 from gpuflow.errors import GpuflowError
 from gpuflow.tasks import Description, redact_argv, redact_text, stat_files
 
+#: Short enough to see the peak of a brief program.
 _POLL_S = 0.04
 #: A large tree is slow to read, and is then polled less often.
 _POLL_CPU_SHARE = 0.01
