@@ -1,7 +1,7 @@
 """A user's script, with no annotations: gpuflow run main_job.py LIBRARY[,LIBRARY...] [PROGRAM]
 
 It prints each task's key and the library's own count as JSON. With SURPRISE set, one more task then takes eight times
-what its arguments say, beside a task that leaves no room for that.
+what its arguments say, beside a task that leaves no room for that. SMALL_FIRST sorts the tasks by size.
 """
 
 import json
@@ -54,7 +54,10 @@ def submit(client, library, size_bytes, **options):
 
 
 client, names = distributed.default_client(), sys.argv[1].split(",")
-futures = [submit(client, names[index % len(names)], size) for index, size in enumerate(SIZES)]
+jobs = [(names[index % len(names)], size) for index, size in enumerate(SIZES)]
+if os.environ.get("SMALL_FIRST"):
+    jobs.sort(key=lambda job: job[1])
+futures = [submit(client, *job) for job in jobs]
 print(json.dumps({each.key: int(getattr(each.result(), "stdout", each.result())) for each in futures}))
 if os.environ.get("SURPRISE"):
     beside = client.submit(neighbour)

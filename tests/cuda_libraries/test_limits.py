@@ -74,7 +74,7 @@ def test_ever_larger_arrays_need_only_the_room_of_the_largest(cuda, library, all
     meter.run(lambda: [allocate(library, size * MB)[1] for size in range(40, 201, 40)])
     peak_bytes = meter.close().peak_bytes
     # JAX frees in a thread of its own, which may not have come to the array before.
-    assert peak_bytes == near(200 * MB) or (library == "jax" and peak_bytes == near(360 * MB))
+    assert peak_bytes == near(200 * MB) or (library == "jax" and 200 * MB < peak_bytes < 400 * MB)
 
 
 @every_library

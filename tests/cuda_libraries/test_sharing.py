@@ -65,6 +65,7 @@ def check_run(machine, attempts, counted_bytes):
 
 
 def check_second_run(finished):
+    """Its small tasks come first. In another order, each may as well fill the card beside a large one."""
     assert most_at_once([row for row in finished if row["peak_bytes"] < CARD_BYTES / 4]) >= 3
 
 
@@ -93,7 +94,7 @@ def test_a_dask_script(machine, tmp_path, libraries):
         return check_run(machine, rows(store, run_id=latest_run(store)), json.loads(done.stdout))
 
     run()
-    check_second_run(run(SURPRISE="1"))
+    check_second_run(run(SURPRISE="1", SMALL_FIRST="1"))
     check_surprise(rows(store, key="surprise"))
     assert not rows(store, "events", event="warning")
     if libraries == "cupy":
@@ -103,17 +104,18 @@ def test_a_dask_script(machine, tmp_path, libraries):
 def test_a_program_under_snakemake(machine, tmp_path):
     store = tmp_path / "store"
 
-    def run(sizes, surprise=0):
+    def run(sizes, *options, surprise=0):
         config = {"sizes": sizes, "surprise": surprise, "card_mb": CARD_BYTES // 10**6, "hold_s": HOLD_S}
         (tmp_path / "config.json").write_text(json.dumps({**config, "program": str(build_program(PROGRAM))}))
-        arguments = ["-j", "8", "--forceall", "--configfile", "config.json"]
+        arguments = ["-j", "8", "--forceall", "--configfile", "config.json", *options]
         environment = machine.environment(DASK_GPUFLOW__BACKEND="auto")
         with snakefiles.started(tmp_path, SNAKEFILE, *arguments, env=environment) as snakemake:
             assert snakemake.wait(TIMEOUT_S) == 0
         return rows(store, run_id=latest_run(store), kind="hold")
 
-    for _ in range(2):
-        attempts = run(SIZES)
+    small_first = ["--prioritize", *(f"out/{size}" for size in SIZES if size < CARD_BYTES / 4)]
+    for options in ([], small_first):
+        attempts = run(SIZES, *options)
         counted_bytes = {
             row["key"]: int(Path(row["output_files"][0]["path"]).read_text())
             for row in attempts
