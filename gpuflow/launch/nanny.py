@@ -13,7 +13,7 @@ from distributed import Nanny, Worker, WorkerPlugin
 from distributed.core import Status
 from tornado.ioloop import PeriodicCallback
 
-from gpuflow.cluster.compat.nanny import before_signals, memory_limit_bytes, set_memory_limit
+from gpuflow.cluster.compat.nanny import before_signals, memory_limit_bytes, set_memory_limit, wait_for_exit
 from gpuflow.cluster.compat.worker import add_handler
 from gpuflow.cluster.scaling import ADD_WORKER_OP, MEMBERSHIP_KEY, Membership
 from gpuflow.devices import mps
@@ -120,6 +120,12 @@ class GpuNanny(Nanny):
         finally:
             if self._first:
                 self._first._forget(self)
+
+    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        try:
+            await super().kill(timeout=timeout, reason=reason)
+        except TimeoutError:  # Dask gives a killed process a second, and one that holds a GPU may need longer
+            await wait_for_exit(self)
 
     def _forget(self, nanny: "GpuNanny") -> None:
         self._added.pop(nanny, None)

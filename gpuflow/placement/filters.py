@@ -118,11 +118,13 @@ class Filters:
         for other in lease.worker.leases.values() if lease.has_slot else ():
             if not other.has_slot or other.has_seceded or other.activity >= Activity.WAITING:
                 continue
-            if other.scope is MemoryScope.PROCESS:
-                # It is quiet whenever it waits for its kernels.
-                if not other.is_stuck(now_s) or now_s - other.activity_since_s < START_UP_TIME * policy.patience_s:
-                    return "opaque"
-            elif not (other.is_stuck(now_s) or other.has_had_time(policy, now_s)):
+            is_stuck = other.is_stuck(now_s)
+            if other.scope is not MemoryScope.THREAD:
+                # It is quiet whenever it waits for its kernels, or for its library to load from a slow disk.
+                is_stuck &= now_s - other.activity_since_s >= START_UP_TIME * policy.patience_s
+            if other.scope is MemoryScope.PROCESS and not is_stuck:
+                return "opaque"
+            if not (is_stuck or other.has_had_time(policy, now_s)):
                 return "opaque" if other.work_s(now_s) > policy.patience_s else "probe"
         return None
 

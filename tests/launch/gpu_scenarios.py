@@ -101,6 +101,11 @@ def close_while_starting(client):
     return {"futures": len(futures), "pids": [child.pid for child in psutil.Process().children()]}
 
 
+def close_with_no_time_to_exit(client):
+    client.cluster.sync(client.cluster.workers[0].close, timeout=0)
+    return {}
+
+
 def queue_briefly(client):
     """The tasks wait for long enough that a worker would have been asked for."""
     before = len(psutil.Process().children())

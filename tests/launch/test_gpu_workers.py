@@ -142,3 +142,7 @@ def test_an_exclusive_card_has_one_worker_unless_there_is_mps(run, machine):
     assert (found["started"], found["workers"]) == (0, 1)
     run("run_a_program", workers_per_device=2, error="Exclusive_Process mode, so 2 workers can share it only")
     assert len(run("run_a_program", workers_per_device=2, mps=True)["workers"]) == 2
+
+
+def test_a_killed_worker_that_is_slow_to_end_fails_no_close(run):
+    assert not run("close_with_no_time_to_exit")["left"]

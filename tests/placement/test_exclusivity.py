@@ -3,7 +3,7 @@
 import pytest
 
 from gpuflow.placement import Activity, LeaseState
-from tests.placement.world import World, script
+from tests.placement.world import Script, World, script
 
 
 def start_exclusive(world, **fields):
@@ -74,3 +74,16 @@ def test_a_cancelled_task_does_not_wait_for_an_exclusive_one(world):
     world.cancel(empty)
     world.settle()
     assert world.running_keys() == {"exclusive"}
+
+
+def test_a_first_task_that_is_quiet_while_its_library_loads_keeps_its_slot_for_a_while():
+    world = World()
+    world.join(backend="cuda", meters_tasks=True)
+    loading = world.submit(Script("loading", (0,), awaits="second", waits_as=Activity.IDLE))
+    second = world.submit(Script("second", (0,)))
+    world.step("loading")
+    world.step("loading")
+    world.wait(10)
+    assert loading.lease.activity is Activity.IDLE and second.lease is None
+    world.finish()
+    assert loading.outcome == second.outcome == "ok"

@@ -11,7 +11,8 @@ from distributed import Nanny
 
 from gpuflow.cluster.compat import override
 
-_EXIT_TIMEOUT_S = 5
+#: The driver takes back the memory of a killed process before it lets it end.
+_EXIT_TIMEOUT_S = 60
 
 
 @contextmanager
@@ -45,6 +46,12 @@ def before_signals(nanny: Nanny, prepare: Callable[[int], None]) -> None:
 
     process.terminate = partial(guarded, process.terminate, is_fatal=False)
     process.kill = partial(guarded, process.kill, is_fatal=True)
+
+
+async def wait_for_exit(nanny: Nanny) -> None:
+    """Of a worker that has been killed."""
+    if nanny.process:
+        await asyncio.wait_for(nanny.process.stopped.wait(), _EXIT_TIMEOUT_S)
 
 
 def memory_limit_bytes(server: Any) -> int | None:
