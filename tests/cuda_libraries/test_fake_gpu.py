@@ -4,11 +4,11 @@ import ctypes
 import pickle
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
+from tests.cuda_libraries.libraries import NEEDS
 from tests.fake_gpu import CONTEXT_BYTES, MB, Machine, build_program, card, driver, runtime
 
 TIMEOUT_S = 170
@@ -45,11 +45,6 @@ int main(int count, char **arguments) {
 @pytest.fixture
 def machine(tmp_path):
     return Machine.create(tmp_path)
-
-
-def needs(*packages):
-    absent = [name for name in packages if find_spec(name) is None]
-    return pytest.mark.skipif(bool(absent), reason=f"needs {', '.join(absent)}")
 
 
 def run(machine, *checks, **variables):
@@ -253,20 +248,22 @@ def use_rmm():
     takes_and_gives_back(lambda size: rmm.DeviceBuffer(size=size), lambda: None, MemoryError, "out_of_memory")
 
 
-@needs("torch")
+@NEEDS["pytorch"]
 @pytest.mark.parametrize("allocator", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"])
 def test_pytorch(machine, allocator):
     run(machine, use_pytorch, PYTORCH_ALLOC_CONF=allocator)
     assert machine.refusals()
 
 
-@needs("jax")
+@NEEDS["jax"]
 def test_jax_with_its_own_pool(machine):
     run(machine, use_jax)
     assert machine.high_water_bytes() > 700 * MB
 
 
-@needs("torch", "jax", "numba_cuda")
+@NEEDS["pytorch"]
+@NEEDS["jax"]
+@NEEDS["numba"]
 def test_every_library_in_one_process(machine):
     run(machine, use_cupy, use_rmm, use_numba, use_pytorch, use_jax, **JAX_WITHOUT_POOL)
     assert machine.refusals() >= 5
