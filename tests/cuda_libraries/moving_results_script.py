@@ -36,6 +36,7 @@ def move_each(client, attached, library):
     def check_on(worker, future, name):
         client.submit(check, future, library, name, workers=[worker], pure=False).result(TIMEOUT_S)
 
+    client.amm.stop()  # it would drop one of the two copies of a result
     first, second = client.nthreads()
     left_spilled = {}
     with attached():
