@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import click
 
-from gpuflow.devices import Backend, Measurement, open_backend, visible_gpus
+from gpuflow.devices import Backend, LimitAction, Measurement, open_backend, visible_gpus
 from gpuflow.errors import DeviceError
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def opened_gpu(*, kernels: bool = False) -> Iterator[Backend]:
 
 def as_task(backend: Backend, call: Callable[[], T]) -> tuple[T, Measurement]:
     """Under a meter without a limit."""
-    meter = backend.meter(None, lambda _: False)
+    meter = backend.meter(None, lambda _: LimitAction.REFUSE)
     return meter.run(call), meter.close()
 
 

@@ -17,7 +17,16 @@ from typing import Any
 from distributed import Reschedule
 
 from gpuflow.cluster.protocol import Blocked, GrantLease, Outcome
-from gpuflow.devices import Aborted, Backend, Effort, Measurement, Meter, may_be_out_of_memory, visible_gpus
+from gpuflow.devices import (
+    Aborted,
+    Backend,
+    Effort,
+    LimitAction,
+    Measurement,
+    Meter,
+    may_be_out_of_memory,
+    visible_gpus,
+)
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
 from gpuflow.tasks import redact_text, stat_files
@@ -205,14 +214,13 @@ class Attempt:
         self.output_files = written or None
         self.input_files = [file for file in before if all(file["path"] != new["path"] for new in written)] or None
 
-    def _wait_for_room(self, wanted_bytes: int) -> bool:
+    def _wait_for_room(self, wanted_bytes: int) -> LimitAction:
         with self._lock:
             if self.restart_reason is not None:
-                if self.meter.scope is MemoryScope.PROCESS:
-                    self.meter.abort()  # the driver meter counts no refusals, so a retry loop would go on for ever
-                return False
+                self.meter.abort()  # it has caught its restart, and a retry loop would go on for ever
+                return LimitAction.REFUSE
             if self._is_unlimited or wanted_bytes <= self.meter.limit_bytes:
-                return True
+                return LimitAction.RETRY
             answer = self._answer = threading.Lock()
             answer.acquire()
             self._is_granted, self._wanted_bytes, self._blocked_at = False, wanted_bytes, time.time()
@@ -221,7 +229,7 @@ class Attempt:
         answer.acquire()
         with self._lock:
             self._answer = None
-            return self._is_granted
+            return LimitAction.RETRY if self._is_granted else LimitAction.REFUSE
 
     # On the event loop
 

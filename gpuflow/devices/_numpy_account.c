@@ -23,7 +23,7 @@
 #define PAGE_BYTES 4096
 #define HUGE_PAGES_FROM_BYTES (4 << 20)
 
-enum { RETRY, OVERDRAW, REFUSE }; /* metering.LimitAction */
+enum { RETRY, OVERDRAW, REFUSE, OVERFLOW }; /* contract.LimitAction */
 
 typedef struct {
     double start_s, length_s;
@@ -47,7 +47,7 @@ typedef struct {
     unsigned long thread;
     unsigned forks;
     pthread_mutex_t mutex; /* guards the rest; never held while waiting for the GIL */
-    int64_t live, peak, limit, overdrawn;
+    int64_t live, peak, limit, overdrawn, overflow, most_overflow;
     bool is_running, is_asking, is_closed;
     double origin_s, asked_at_s;
     Curve curve;
@@ -327,6 +327,8 @@ static PyObject *account_get(Account *self, void *offset) {
 
 static PyGetSetDef account_properties[] = {
     {"live_bytes", (getter)account_get, NULL, NULL, (void *)offsetof(Account, live)},
+    {"overflow_bytes", (getter)account_get, NULL, NULL, (void *)offsetof(Account, overflow)},
+    {"most_overflow_bytes", (getter)account_get, NULL, NULL, (void *)offsetof(Account, most_overflow)},
     {"peak_bytes", (getter)account_get, NULL, NULL, (void *)offsetof(Account, peak)},
     {"limit_bytes", (getter)account_get, NULL, NULL, (void *)offsetof(Account, limit)},
     {"overdrawn_bytes", (getter)account_get, NULL, NULL, (void *)offsetof(Account, overdrawn)},

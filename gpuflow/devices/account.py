@@ -8,7 +8,8 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from gpuflow.devices.metering import AtLimit, LimitAction
+from gpuflow.devices.contract import LimitAction
+from gpuflow.devices.metering import AtLimit
 
 #: With the open step, `records.MAX_USAGE_POINTS`.
 _MAX_STEPS = 63
@@ -122,6 +123,7 @@ class PythonAccount:
         self.limit_bytes = limit_bytes
         self.peak_bytes = 0
         self.overdrawn_bytes = 0
+        self.overflow_bytes = self.most_overflow_bytes = 0
         self.block_count = 0
         self.tracker = tracker
         self._live_bytes = 0

@@ -11,10 +11,23 @@ from gpuflow.records import MemoryScope
 
 T = TypeVar("T")
 
-#: Called when an allocation would pass the limit, with the total that the task would then hold. It may block. It
-#: returns True once it has raised the limit, or False to refuse. A meter makes one call at a time, from any thread, and
-#: only where blocking is safe; elsewhere the allocation is an overdraft.
-Gate: TypeAlias = Callable[[int], bool]
+
+class LimitAction(IntEnum):
+    """What becomes of an allocation that would pass the limit."""
+
+    #: The limit has been raised.
+    RETRY = 0
+    #: It passes the limit, since it can neither wait nor fail.
+    OVERDRAW = 1
+    REFUSE = 2
+    #: This one block comes from the next tier: pinned RAM that is mapped into the GPU, or on the host a mapped file.
+    OVERFLOW = 3
+
+
+#: Called when an allocation would pass the limit, with the total that the task would then hold on the device. It may
+#: block, and never overdraws. A meter makes one call at a time, from any thread, and only where blocking is safe;
+#: elsewhere the allocation is an overdraft.
+Gate: TypeAlias = Callable[[int], LimitAction]
 
 
 class Aborted(BaseException):
@@ -80,7 +93,7 @@ class Telemetry:
 
 @dataclass(slots=True)
 class Measurement:
-    """What one task held. Inputs are not counted; the result is."""
+    """What one task held, on the device and in the next tier together. Inputs are not counted; the result is."""
 
     peak_bytes: int | None
     peak_method: str | None
@@ -94,6 +107,8 @@ class Measurement:
     #: What a program held beside its peak, as sampled: its CUDA contexts and code.
     unmetered_bytes: int | None = None
     host_peak_bytes: int | None = None
+    #: The most that it held in the next tier.
+    overflow_bytes: int = 0
     #: Rows of `kernels`, without the ids.
     kernels: list[dict[str, Any]] = field(default_factory=list)
 
@@ -102,10 +117,16 @@ class Meter(Protocol):
     """Counts and limits one task's allocations. Only `run` belongs to the task's thread."""
 
     @property
-    def live_bytes(self) -> int: ...
+    def live_bytes(self) -> int:
+        """On the device. Only these count against the limit, and only these are resident once the meter is closed."""
 
     @property
-    def peak_bytes(self) -> int: ...
+    def overflow_bytes(self) -> int:
+        """What it holds in the next tier now."""
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of both together."""
 
     @property
     def limit_bytes(self) -> int: ...

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import TypeAlias
 
 from gpuflow.devices import nvml
+from gpuflow.devices.contract import LimitAction
 from gpuflow.devices.discovery import find_gpus, process_memory_bytes
 from gpuflow.devices.driver import installation
 from gpuflow.devices.driver.accounts import loaded_meter
@@ -56,7 +57,7 @@ def _methods(gpu: nvml.Gpu, settings: Settings) -> Iterator[Finding]:
     warnings: list[str] = []
     try:
         backend = open_backend("cuda", worker_name="doctor", warn=warnings.append, kernels=True, driver_meter=False)
-        backend.meter(None, lambda _: False).run(lambda: backend.arrays.empty(1))
+        backend.meter(None, lambda _: LimitAction.REFUSE).run(lambda: backend.arrays.empty(1))
     except (RuntimeError, MemoryError) as error:
         yield "CuPy meter", False, first_line(error)
         return

@@ -5,18 +5,15 @@ import gc
 import sys
 import threading
 from collections.abc import Callable
-from enum import IntEnum
 from types import FrameType
 from typing import Protocol, TypeAlias
 
-from gpuflow.devices.contract import Aborted, Gate, Measurement, T
+from gpuflow.devices.contract import Aborted, Gate, LimitAction, Measurement, T
 from gpuflow.records import MemoryScope
 
 #: Sums of it still fit the 64 bits of the meters in C.
 UNLIMITED_BYTES = 2**62
 
-#: A task that is refused this often, without asking for less, is in a retry loop that keeps its memory.
-_MAX_REFUSALS = 3
 #: An abort that an import holds up is tried again this often, which is soon enough and costs nothing.
 _ABORT_RETRY_S = 0.05
 
@@ -24,12 +21,6 @@ _raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_obj
     ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
 )
 _NO_EXCEPTION: "ctypes.py_object[object]" = ctypes.py_object()
-
-
-class LimitAction(IntEnum):
-    RETRY = 0
-    OVERDRAW = 1
-    REFUSE = 2
 
 
 #: Given the bytes of an allocation that would pass the limit, and whether its caller survives a refusal.
@@ -41,6 +32,12 @@ class Account(Protocol):
 
     @property
     def live_bytes(self) -> int: ...
+
+    @property
+    def overflow_bytes(self) -> int: ...
+
+    @property
+    def most_overflow_bytes(self) -> int: ...
 
     @property
     def peak_bytes(self) -> int: ...
@@ -74,12 +71,15 @@ class AccountMeter:
         self._abort_lock = threading.Lock()
         self._is_interruptible = False
         self._is_aborted = False
-        self._least_refused_bytes = UNLIMITED_BYTES
-        self._refusals = 0
+        self._was_refused = False
 
     @property
     def live_bytes(self) -> int:
         return self._account.live_bytes
+
+    @property
+    def overflow_bytes(self) -> int:
+        return self._account.overflow_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -148,8 +148,10 @@ class AccountMeter:
         usage = account.close()
         if self._peak_method is None:
             return Measurement(None, None)
-        was_cut_short = self._is_aborted or self._refusals > 0
-        return Measurement(account.peak_bytes, self._peak_method, was_cut_short, account.overdrawn_bytes, usage)
+        was_cut_short = self._is_aborted or self._was_refused
+        measurement = Measurement(account.peak_bytes, self._peak_method, was_cut_short, account.overdrawn_bytes, usage)
+        measurement.overflow_bytes = account.most_overflow_bytes
+        return measurement
 
     def _at_limit(self, size_bytes: int, can_refuse: bool) -> LimitAction:
         # Whoever could grant the memory may need the module's import lock first.
@@ -160,30 +162,23 @@ class AccountMeter:
             # An abort that landed inside the gate could leave the gate's own state half changed.
             with self._abort_lock:
                 self._is_interruptible = False
-            has_room = not self._is_aborted and self._make_room(size_bytes)
+            action = LimitAction.REFUSE if self._is_aborted else self._make_room(size_bytes)
         finally:
             self._is_interruptible = was_interruptible
-        if not has_room:
-            self._count_refusal(self._account.live_bytes + size_bytes)
-            if not can_refuse or self._refusals >= _MAX_REFUSALS:
-                self._is_aborted = True
+        if action is LimitAction.REFUSE:
+            self._was_refused = True
+            self._is_aborted |= not can_refuse
         if self._is_aborted:
             raise Aborted
-        return LimitAction.RETRY if has_room else LimitAction.REFUSE
+        return action
 
-    def _make_room(self, size_bytes: int) -> bool:
+    def _make_room(self, size_bytes: int) -> LimitAction:
         asked_bytes = self.live_bytes + size_bytes
-        if self._gate(asked_bytes):
-            return True
-        if self._is_aborted:
-            return False
+        action = self._gate(asked_bytes)
+        if action is not LimitAction.REFUSE or self._is_aborted:
+            return action
         gc.collect()
-        return self.live_bytes + size_bytes < asked_bytes
-
-    def _count_refusal(self, total_bytes: int) -> None:
-        is_asking_for_less = total_bytes < self._least_refused_bytes
-        self._refusals = 1 if is_asking_for_less else self._refusals + 1
-        self._least_refused_bytes = min(total_bytes, self._least_refused_bytes)
+        return LimitAction.RETRY if self.live_bytes + size_bytes < asked_bytes else action
 
 
 def _is_importing(frame: FrameType | None) -> bool:

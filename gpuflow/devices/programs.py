@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuflow.devices.account import UsageCurve
-from gpuflow.devices.contract import Gate, Measurement, ProgramMeter, T
+from gpuflow.devices.contract import Gate, LimitAction, Measurement, ProgramMeter, T
 from gpuflow.devices.discovery import process_memory_bytes
 from gpuflow.devices.driver.accounts import ACCOUNT_VARIABLE, PEAK_METHOD, DriverAccount
 from gpuflow.devices.driver.installation import Installation
@@ -21,6 +21,7 @@ class SampledProgramMeter:
     """It samples the program's RAM, where that is the device's memory. It can refuse nothing."""
 
     _method = "process_tree_pss"
+    overflow_bytes = 0
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._first_limit_bytes = self.limit_bytes = UNLIMITED_BYTES if limit_bytes is None else limit_bytes
@@ -184,7 +185,7 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
         self._process_count = self._account.count_processes()
         self._share_limit()
         total_bytes = self.live_bytes + size_bytes
-        if total_bytes <= self.limit_bytes or self._gate(total_bytes):
+        if total_bytes <= self.limit_bytes or self._gate(total_bytes) is LimitAction.RETRY:
             return True
         self._was_refused = True
         return False

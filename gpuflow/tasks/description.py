@@ -51,6 +51,11 @@ class Description:
     external: bool = False
     #: Where `peak_bytes` is a sum, its largest term. The task may need no more, so only this can rule a device out.
     least_peak_bytes: int | None = None
+    #: What it declares of its node: cores, and RAM.
+    threads: int | None = None
+    ram_bytes: int | None = None
+    #: A program that was not said to need a device. Its lease starts empty, and grows if it uses one.
+    may_need_no_device: bool = False
 
 
 class _TaskCalls:

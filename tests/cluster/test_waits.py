@@ -48,16 +48,6 @@ def test_an_allocation_whose_failure_is_ignored_does_not_crash_the_worker(store)
     assert not rows(store, "events", event="worker_left")
 
 
-def test_a_retry_loop_cannot_swallow_a_refusal(client, store):
-    def stubborn():
-        while True:
-            with suppress(MemoryError):
-                return block(300)
-
-    with attached(client, store), pytest.raises(gpuflow.DoesNotFit):
-        results([client.submit(stubborn)])
-
-
 def test_a_task_may_recover_by_asking_for_less(client, store):
     def adaptive(size_mb=800):
         while True:

@@ -20,7 +20,7 @@ from importlib import import_module
 import cloudpickle
 import pytest
 
-from gpuflow.devices import open_backend
+from gpuflow.devices import LimitAction, open_backend
 from gpuflow.devices.driver.accounts import ACCOUNT_VARIABLE
 from tests.fake_gpu import runtime
 
@@ -48,13 +48,13 @@ class Lab:
     def empty(self, size_bytes):
         return self.backend.arrays.empty(size_bytes, "u1")
 
-    def measure(self, call, limit_bytes=None, gate=lambda _: False, **options):
+    def measure(self, call, limit_bytes=None, gate=lambda _: LimitAction.REFUSE, **options):
         """The call's result and its `Measurement`."""
         meter = self.backend.meter(limit_bytes, gate, **options)
         result = meter.run(call)
         return result, meter.close()
 
-    def start(self, call, limit_bytes=None, gate=lambda _: False, **options):
+    def start(self, call, limit_bytes=None, gate=lambda _: LimitAction.REFUSE, **options):
         """Run the call in a thread. Returns its meter and its future."""
         meter, pool = self.backend.meter(limit_bytes, gate, **options), ThreadPoolExecutor(1)
         future = pool.submit(meter.run, call)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuflow.devices import Aborted
+from gpuflow.devices import Aborted, LimitAction
 from gpuflow.records import MAX_USAGE_POINTS
 from tests.devices.lab import MB, TIMEOUT_S, about
 from tests.fake_gpu import card
@@ -72,7 +72,7 @@ def test_a_task_at_its_limit_waits_at_the_gate_and_then_goes_on(lab):
     def gate(total_bytes):
         asked.append(total_bytes)
         is_waiting.set()
-        return is_granted.wait(TIMEOUT_S)
+        return LimitAction.RETRY if is_granted.wait(TIMEOUT_S) else LimitAction.REFUSE
 
     meter, future = lab.start(lambda: [lab.empty(8 * MB), lab.empty(82 * MB)], 10 * MB, gate)
     assert is_waiting.wait(TIMEOUT_S)
@@ -114,19 +114,16 @@ def test_garbage_is_collected_before_a_refusal(lab):
         gc.enable()
 
 
-def test_a_task_may_recover_by_asking_for_less_but_not_by_retrying(lab):
+def test_a_task_may_fall_back_however_often_it_is_refused(lab):
     lab.open()
 
-    def task(shrink):
-        size_bytes = 640 * MB
-        while True:
-            try:
-                return lab.empty(size_bytes).nbytes
-            except Exception:
-                size_bytes //= shrink
+    def by_halves(size_bytes):
+        try:
+            return lab.empty(size_bytes).nbytes
+        except MemoryError:
+            return by_halves(size_bytes // 2)
 
-    assert lab.measure(lambda: task(2), 11 * MB)[0] == 10 * MB
-    assert isinstance(lab.start(lambda: task(1), 11 * MB)[1].exception(TIMEOUT_S), Aborted)
+    assert lab.measure(lambda: [by_halves(20 * MB) for _ in range(5)], 11 * MB)[0] == [10 * MB] * 5
 
 
 def test_a_limit_never_falls_below_what_is_live(lab):
@@ -175,7 +172,7 @@ def test_an_abort_stops_a_busy_task_and_loses_no_bytes(lab):
 
 def test_an_abort_that_comes_late_does_not_hit_the_next_task(lab):
     backend = lab.open()
-    meter = backend.meter(None, lambda _: False)
+    meter = backend.meter(None, lambda _: LimitAction.REFUSE)
     meter.run(lambda: None)
     meter.abort()
     assert lab.measure(lambda: sum(range(10_000)))[0] == 49_995_000
@@ -204,7 +201,7 @@ def test_usage_is_bounded_and_keeps_a_short_spike(lab):
 
 def test_a_meter_that_never_ran_can_be_closed(lab):
     backend = lab.open()
-    assert not backend.meter(MB, lambda _: False).close().peak_bytes
+    assert not backend.meter(MB, lambda _: LimitAction.REFUSE).close().peak_bytes
     assert backend.resident_bytes() == 0
 
 

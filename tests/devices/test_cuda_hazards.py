@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpuflow.devices import LimitAction
 from tests.devices.lab import MB, about
 
 
@@ -131,7 +132,7 @@ def test_detaching_gives_cupy_its_own_generators_back_with_the_last_seed(fake):
     original = _generator._random_states
     random, draw = open_with_counting_generators(fake)
     fake.measure(lambda: random.seed(10))
-    late = fake.backend.meter(None, lambda _: False)
+    late = fake.backend.meter(None, lambda _: LimitAction.REFUSE)
     fake.backend.close()
     assert (late.run(draw), draw()) == (10, 11) and _generator._random_states is original
 
@@ -167,7 +168,8 @@ def test_a_task_that_waits_for_room_lets_go_of_its_threads_stale_fft_plans(fake)
     def gate(total_bytes):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(backend.release_caches).result(60)
-        return backend.resident_bytes() == 0 and bool(meter.set_limit(total_bytes))
+        assert backend.resident_bytes() == 0 and meter.set_limit(total_bytes)
+        return LimitAction.RETRY
 
     meter = backend.meter(0, gate)
     assert meter.run(lambda: fake.empty(MB).nbytes) == MB

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpuflow.devices import LimitAction
 from gpuflow.errors import DeviceError
 from tests.devices.lab import MB, about
 from tests.fake_gpu import CONTEXT_BYTES, card
@@ -56,7 +57,7 @@ def test_caches_are_emptied_before_the_device_is_called_full(fake):
     cupy.empty(600 * MB, "u1")  # stays in the cache of CuPy's own pool
     backend = fake.open()
     assert fake.measure(lambda: fake.empty(700 * MB).nbytes)[0] == 700 * MB
-    meter = backend.meter(None, lambda _: False)
+    meter = backend.meter(None, lambda _: LimitAction.REFUSE)
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         meter.run(lambda: fake.empty(990 * MB))
     assert meter.live_bytes == meter.close().peak_bytes == 0
@@ -104,7 +105,9 @@ def test_the_users_of_an_rmm_pool_are_charged_by_thread_and_wait_at_the_limit(cu
     for size_bytes in (200 * MB, 50 * MB, 400 * MB):
         _, measured = cuda.measure(lambda size_bytes=size_bytes: rmm.DeviceBuffer(size=size_bytes).size)
         assert (measured.peak_bytes, measured.is_per_process) == (about(size_bytes), False)
-    _, future = cuda.start(lambda: rmm.DeviceBuffer(size=20 * MB), MB, asked.append)
+    _, future = cuda.start(
+        lambda: rmm.DeviceBuffer(size=20 * MB), MB, lambda total: asked.append(total) or LimitAction.REFUSE
+    )
     assert backend.is_out_of_memory(future.exception(60)) and asked == [about(20 * MB)]
     frame, _ = cuda.measure(lambda: rmm.DeviceBuffer(size=20 * MB))
     assert (backend.adopt(frame), backend.resident_bytes()) == (20 * MB, about(20 * MB))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuflow.devices import Effort
+from gpuflow.devices import Effort, LimitAction
 from gpuflow.devices.driver.accounts import DriverAccount, loaded_meter
 from gpuflow.records import MemoryScope
 from tests.clusters import wait_until
@@ -52,7 +52,7 @@ class Gate:
         if limit_bytes:
             meter.set_limit(limit_bytes)
         asked_bytes = self.asked.pop()
-        self._answers.append(bool(limit_bytes))
+        self._answers.append(LimitAction.RETRY if limit_bytes else LimitAction.REFUSE)
         return asked_bytes
 
 
@@ -383,7 +383,7 @@ def test_a_programs_whole_tree_shares_its_limit(cuda):
 def test_what_a_dead_process_never_freed_is_written_off(cuda, ending, limit_bytes):
     backend, step = cuda.open(), shlex.join(program(f"d.allocate({BLOCK})", ending))
     limit_bytes = limit_bytes and limit_bytes + backend.device.context_bytes
-    meter, future = start_program(backend, ["sh", "-c", f"{step}; {step}"], limit_bytes, lambda _: False)
+    meter, future = start_program(backend, ["sh", "-c", f"{step}; {step}"], limit_bytes, lambda _: LimitAction.REFUSE)
     future.result(TIMEOUT_S)
     measured = meter.close()
     assert (measured.peak_bytes, measured.peak_is_lower_bound) == (BLOCK, False)
@@ -393,7 +393,7 @@ def test_a_program_with_several_gpus_is_not_held_to_the_limit_of_a_task_in_its_w
     fake.machine.reset(card(0), card(1))
     backend = fake.open()
     task, end = fake.hold(limit_bytes=0)
-    meter = backend.program_meter(None, lambda _: False, [uuid_of(0), uuid_of(1)])
+    meter = backend.program_meter(None, lambda _: LimitAction.REFUSE, [uuid_of(0), uuid_of(1)])
     subprocess.run(program(f"d.allocate({BLOCK})"), env=meter.environment(os.environ), timeout=TIMEOUT_S, check=True)
     end()
     assert task.close().peak_bytes == 0

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from gpuflow.devices import Aborted, host, looks_out_of_memory
+from gpuflow.devices import Aborted, LimitAction, host, looks_out_of_memory
 from gpuflow.devices._numpy_account import NumpyAccount
 from tests.devices.lab import MB, TIMEOUT_S, Lab, about
 
@@ -70,7 +70,7 @@ def test_results_are_right_when_every_allocation_waits_at_the_gate(ram, operatio
 
     def gate(total_bytes):
         waits.append(meter.set_limit(total_bytes))
-        return True
+        return LimitAction.RETRY
 
     meter = ram.backend.meter(0, gate)
     np.testing.assert_array_equal(meter.run(lambda: operation(given)), expected)
@@ -98,7 +98,7 @@ def test_counts_stay_exact_while_threads_free_each_others_arrays(ram):
             for size in range(1, 2000):
                 pool.submit(list.clear, [np.empty(size)])
 
-    meter = ram.backend.meter(None, lambda _: False)
+    meter = ram.backend.meter(None, lambda _: LimitAction.REFUSE)
     meter.run(task)
     assert meter.live_bytes == 0
 
@@ -118,7 +118,7 @@ def test_an_account_checks_its_arguments_and_runs_once():
 def test_a_forked_child_is_not_held_and_arrays_outlive_everything_at_exit():
     script = """if True:
         import os, numpy as np
-        from gpuflow.devices import open_backend
+        from gpuflow.devices import LimitAction, open_backend
 
         def task():
             if not (pid := os.fork()):
@@ -126,7 +126,8 @@ def test_a_forked_child_is_not_held_and_arrays_outlive_everything_at_exit():
                 os._exit(0)
             return os.waitpid(pid, 0)[1], np.ones(10)
 
-        status, kept = open_backend("host", worker_name="w", warn=print).meter(1000, lambda _: False).run(task)
+        backend = open_backend("host", worker_name="w", warn=print)
+        status, kept = backend.meter(1000, lambda _: LimitAction.REFUSE).run(task)
         print(status, kept.sum())
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=TIMEOUT_S)

@@ -10,7 +10,7 @@ from functools import partial
 from cupy.cuda import runtime
 
 from gpuflow.devices import host
-from gpuflow.devices.contract import Effort, Gate, Measurement, T
+from gpuflow.devices.contract import Effort, Gate, LimitAction, Measurement, T
 from gpuflow.devices.cuda.account import CudaAccount
 from gpuflow.devices.cuda.allocator import Allocator
 from gpuflow.devices.cuda.audit import Audit
@@ -21,7 +21,7 @@ from gpuflow.devices.cuda.kernels import KernelRecorder
 from gpuflow.devices.cuda.slot import Slot, Tenant
 from gpuflow.devices.driver import accounts, libraries
 from gpuflow.devices.driver.accounts import DriverAccount, DriverMeter
-from gpuflow.devices.metering import UNLIMITED_BYTES, AccountMeter, LimitAction
+from gpuflow.devices.metering import UNLIMITED_BYTES, AccountMeter
 from gpuflow.devices.programs import SAMPLED_METHOD
 from gpuflow.records import MemoryScope
 
@@ -61,6 +61,10 @@ class CudaMeter:
     @property
     def live_bytes(self) -> int:
         return self._account.live_bytes + self.tenant.sampled_bytes
+
+    @property
+    def overflow_bytes(self) -> int:
+        return self._account.overflow_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -209,15 +213,16 @@ class CudaMeter:
 
     # At the limit
 
-    def _make_room_for_thread(self, total_bytes: int) -> bool:
+    def _make_room_for_thread(self, total_bytes: int) -> LimitAction:
         caches, held_bytes = self._shared.caches, self._account.live_bytes
         with caches.plans.parked(), self._one_request:
             if self._account.used_driver_at_ns:
                 caches.release(Effort.LIBRARIES)
-            if self._account.live_bytes < held_bytes or self._gate(total_bytes):
-                return True
-            caches.plans.release()  # the caller looks again before it refuses
-            return False
+            if self._account.live_bytes < held_bytes:
+                return LimitAction.RETRY
+            if (action := self._gate(total_bytes)) is LimitAction.REFUSE:
+                caches.plans.release()  # the caller looks again before it refuses
+            return action
 
     def _make_room_for_driver(self, size_bytes: int) -> bool:
         """In a thread of its own, while the one that allocates waits in the driver meter."""
@@ -232,7 +237,7 @@ class CudaMeter:
             if self._by_thread.is_importing:  # whoever could grant the memory may need the module's import lock first
                 account.limit_driver(total_bytes)
                 return True
-            if self._gate(total_bytes):
+            if self._gate(total_bytes) is LimitAction.RETRY:
                 return True
         if not is_torch_locked:
             gc.collect()
