@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType
@@ -56,6 +56,8 @@ class Description:
     ram_bytes: int | None = None
     #: A program that was not said to need a device. Its lease starts empty, and grows if it uses one.
     may_need_no_device: bool = False
+    #: Values that must appear in no record, as `secrets_in` finds them.
+    secrets: tuple[str, ...] = field(default=(), repr=False)
 
 
 class _TaskCalls:

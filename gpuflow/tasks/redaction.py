@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 HIDDEN = "***"
@@ -29,6 +29,21 @@ _RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{16}")
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(_WORD_BREAK.sub("_", name).lower()) is not None
+
+
+def secrets_in(named_values: Iterable[tuple[str, object]]) -> tuple[str, ...]:
+    """The values that are secret by their own name, or by a name within them, as in `storage_options`."""
+    found: dict[str, None] = {}
+    pending = [(is_secret_name(name), value, 0) for name, value in named_values]
+    for is_secret, value, depth in pending:
+        if isinstance(value, str):
+            if is_secret and value:
+                found[value] = None
+        elif depth < 6 and isinstance(value, Mapping):
+            pending += [(is_secret or is_secret_name(str(name)), item, depth + 1) for name, item in value.items()]
+        elif depth < 6 and isinstance(value, list | tuple):
+            pending += [(is_secret, item, depth + 1) for item in value]
+    return tuple(found)
 
 
 def is_label(text: str) -> bool:

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.tasks import redact_argv, redact_text
+from gpuflow.tasks import redact_argv, redact_text, secrets_in
 
 
 @pytest.mark.parametrize(
@@ -41,3 +41,8 @@ def test_command_lines():
     given = ["x", "--password", "a b", "--api-key=k", "TOKEN=t", "--n", "3", "--auth", "--fast", "s3://a:b@c/d"]
     kept = ["x", "--password", "***", "--api-key=***", "TOKEN=***", "--n", "3", "--auth", "--fast", "s3://c/d"]
     assert redact_argv(given) == kept
+
+
+def test_values_are_secret_by_their_names():
+    named = {"token": "madeup-1", "n": "many", "storage_options": {"anon": "no", "client": [{"secret": "madeup-2"}]}}
+    assert secrets_in(named.items()) == ("madeup-1", "madeup-2")
