@@ -39,7 +39,8 @@ setup(
     ext_modules=[
         Extension(
             "gpuflow.devices._numpy_account",
-            ["gpuflow/devices/_numpy_account.c"],
+            ["gpuflow/devices/_numpy_account.c", "gpuflow/devices/overflow.c"],
+            depends=["gpuflow/devices/overflow.h"],
             include_dirs=[numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,

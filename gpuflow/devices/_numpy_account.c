@@ -17,13 +17,20 @@
 #include <sys/mman.h>
 #include <time.h>
 
+#include "overflow.h"
+
 #define MAX_STEPS 63 /* with the open step, records.MAX_USAGE_POINTS */
 #define MAX_BLOCK_BYTES ((size_t)1 << 60)
-#define HEADER_BYTES 16 /* holds a block's size, and keeps malloc's alignment */
 #define PAGE_BYTES 4096
 #define HUGE_PAGES_FROM_BYTES (4 << 20)
 
 enum { RETRY, OVERDRAW, REFUSE, OVERFLOW }; /* contract.LimitAction */
+
+/* Comes before each block's data, and keeps malloc's alignment. */
+typedef struct {
+    _Alignas(16) int64_t size;
+    Slab *slab; /* NULL on the heap */
+} Header;
 
 typedef struct {
     double start_s, length_s;
@@ -44,6 +51,7 @@ typedef struct {
     PyDataMem_Handler handler;
     Py_buffer resident; /* one int64 that all the accounts of a back end share */
     PyObject *at_limit, *previous_handler;
+    char *overflow_folder;
     unsigned long thread;
     unsigned forks;
     pthread_mutex_t mutex; /* guards the rest; never held while waiting for the GIL */
@@ -113,14 +121,18 @@ static void add_live(Account *self, int64_t bytes) {
     if (self->is_closed) atomic_fetch_add((_Atomic int64_t *)self->resident.buf, bytes);
 }
 
-/* Give back `bytes`, and note what is then held. A reservation counts towards the peak only here, once it is real. */
-static void settle(Account *self, int64_t bytes) {
+/* Change what is held in each tier, and note it. A reservation counts towards the peak only here, once it is real. */
+static void settle(Account *self, int64_t live_change, int64_t overflow_change) {
     lock(self);
-    add_live(self, -bytes);
-    if (self->is_running && self->live != self->curve.open_bytes) {
-        if (self->live > self->peak) self->peak = self->live;
+    add_live(self, live_change);
+    self->overflow += overflow_change;
+    int64_t held = self->live + self->overflow;
+    if (self->is_running) {
+        if (held > self->peak) self->peak = held;
+        if (self->overflow > self->most_overflow) self->most_overflow = self->overflow;
         if (self->live - self->limit > self->overdrawn) self->overdrawn = self->live - self->limit;
-        move_curve(&self->curve, (self->is_asking ? self->asked_at_s : now_s()) - self->origin_s, self->live);
+        if (held != self->curve.open_bytes)
+            move_curve(&self->curve, (self->is_asking ? self->asked_at_s : now_s()) - self->origin_s, held);
     }
     unlock(self);
 }
@@ -159,7 +171,8 @@ static bool may_block(const Account *self) {
     return self->is_running && !self->is_asking && !is_inherited(self) && PyThread_get_thread_ident() == self->thread;
 }
 
-static bool reserve(Account *self, int64_t bytes, bool can_refuse) {
+/* Returns a LimitAction. The bytes are live after RETRY and OVERDRAW. */
+static long reserve(Account *self, int64_t bytes, bool can_refuse) {
     long action = RETRY;
     lock(self);
     while (action == RETRY && self->live + bytes > self->limit && may_block(self)) {
@@ -171,18 +184,16 @@ static bool reserve(Account *self, int64_t bytes, bool can_refuse) {
         self->is_asking = false;
         self->origin_s += now_s() - self->asked_at_s;
     }
-    if (action != REFUSE) add_live(self, bytes);
+    if (action == RETRY || action == OVERDRAW) add_live(self, bytes);
     unlock(self);
-    return action != REFUSE;
+    return action;
 }
 
 /* ---- NumPy's allocator interface ---- */
 
-static void *block_of(void *data) { return (char *)data - HEADER_BYTES; }
+static Header *header_of(void *data) { return (Header *)data - 1; }
 
-static int64_t size_of(void *data) { return *(int64_t *)block_of(data); }
-
-static void *data_of(void *block, size_t size) {
+static Header *on_heap(Header *block, size_t size) {
     if (!block) return NULL;
 #ifdef MADV_HUGEPAGE
     /* As NumPy's own allocator does; large arrays are several times slower without it. */
@@ -191,15 +202,45 @@ static void *data_of(void *block, size_t size) {
         madvise((char *)block + offset, size - offset, MADV_HUGEPAGE);
     }
 #endif
-    *(int64_t *)block = (int64_t)size;
-    return (char *)block + HEADER_BYTES;
+    *block = (Header){(int64_t)size, NULL};
+    return block;
 }
 
+static Header *in_file(const Account *self, size_t size) {
+    Slab *slab;
+    Header *block = overflow_allocate(self->overflow_folder, size + sizeof(Header), &slab);
+    if (block) *block = (Header){(int64_t)size, slab};
+    return block;
+}
+
+static void release(Account *self, Header *block) {
+    if (!block->slab) {
+        free(block);
+        return;
+    }
+    lock(self);
+    bool is_running = self->is_running;
+    unlock(self);
+    overflow_free(block->slab, block, is_running);
+}
+
+static int64_t live_in(const Header *block) { return block && !block->slab ? block->size : 0; }
+
+static int64_t overflow_in(const Header *block) { return block && block->slab ? block->size : 0; }
+
 static void *allocate(Account *self, size_t size, bool is_zeroed) {
-    if (size > MAX_BLOCK_BYTES || !reserve(self, (int64_t)size, true)) return NULL;
-    void *block = is_zeroed ? calloc(1, size + HEADER_BYTES) : malloc(size + HEADER_BYTES);
-    settle(self, block ? 0 : (int64_t)size);
-    return data_of(block, size);
+    long action = size > MAX_BLOCK_BYTES ? REFUSE : reserve(self, (int64_t)size, true);
+    if (action == REFUSE) return NULL;
+    Header *block;
+    if (action == OVERFLOW) {
+        block = in_file(self, size);
+        if (block && is_zeroed) memset(block + 1, 0, size);
+        settle(self, 0, overflow_in(block));
+    } else {
+        block = on_heap(is_zeroed ? calloc(1, size + sizeof(Header)) : malloc(size + sizeof(Header)), size);
+        settle(self, live_in(block) - (int64_t)size, 0);
+    }
+    return block ? block + 1 : NULL;
 }
 
 static void *handle_malloc(void *account, size_t size) { return allocate(account, size, false); }
@@ -209,33 +250,72 @@ static void *handle_calloc(void *account, size_t count, size_t item_size) {
     return allocate(account, count * item_size, true);
 }
 
-/* Never refused: some callers, pandas among them, ignore the failure and crash. */
+static Header *moved(Account *self, Header *from, Header *to) {
+    if (!from || !to) return to;
+    memcpy(to + 1, from + 1, (size_t)(from->size < to->size ? from->size : to->size));
+    release(self, from);
+    return to;
+}
+
+static Header *resized_in_file(Account *self, Header *old, size_t size) {
+    if (old && old->slab) {
+        size_t room = overflow_block_bytes(old->slab), needed = size + sizeof(Header);
+        if (room / 2 < needed && needed <= room) {
+            old->size = (int64_t)size;
+            return old;
+        }
+    }
+    return moved(self, old, in_file(self, size));
+}
+
+static Header *resized_on_heap(Account *self, Header *old, size_t size) {
+    if (old && old->slab) return moved(self, old, on_heap(malloc(size + sizeof(Header)), size));
+    return on_heap(realloc(old, size + sizeof(Header)), size);
+}
+
+/* Never refused, not even by a full disk: some callers, pandas among them, ignore the failure and crash. */
 static void *handle_realloc(void *account, void *data, size_t size) {
     if (size > MAX_BLOCK_BYTES) return NULL;
-    int64_t growth = (int64_t)size - (data ? size_of(data) : 0);
-    int64_t reserved = growth > 0 ? growth : 0;
-    if (reserved) reserve(account, reserved, false);
-    void *block = realloc(data ? block_of(data) : NULL, size + HEADER_BYTES);
-    settle(account, block ? reserved - growth : reserved);
-    return data_of(block, size);
+    Header *old = data ? header_of(data) : NULL;
+    int64_t was_live = live_in(old), was_overflow = overflow_in(old), growth = (int64_t)size - was_live;
+    long action = RETRY;
+    int64_t reserved = 0;
+    if (was_overflow >= (int64_t)size) {
+        action = was_overflow ? OVERFLOW : RETRY; /* a block that shrinks has nothing to ask for */
+    } else if (growth > 0) {
+        action = reserve(account, growth, false);
+        if (action == RETRY || action == OVERDRAW) reserved = growth;
+    }
+    Header *block = action == OVERFLOW ? resized_in_file(account, old, size) : NULL;
+    if (!block) block = resized_on_heap(account, old, size);
+    if (!block) {
+        settle(account, -reserved, 0);
+        return NULL;
+    }
+    settle(account, live_in(block) - was_live - reserved, overflow_in(block) - was_overflow);
+    return block + 1;
 }
 
 static void handle_free(void *account, void *data, size_t Py_UNUSED(size)) {
     if (!data) return;
-    int64_t bytes = size_of(data);
-    free(block_of(data));
-    settle(account, bytes);
+    Header header = *header_of(data);
+    release(account, header_of(data));
+    settle(account, -live_in(&header), -overflow_in(&header));
 }
 
 /* ---- The Python type ---- */
 
 static PyObject *account_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     long long limit;
-    const char *name;
+    const char *name, *folder;
     Account *self = (Account *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     pthread_mutex_init(&self->mutex, NULL);
-    if (!PyArg_ParseTuple(args, "Lsw*", &limit, &name, &self->resident)) goto failed;
+    if (!PyArg_ParseTuple(args, "Lsw*y", &limit, &name, &self->resident, &folder)) goto failed;
+    if (!(self->overflow_folder = strdup(folder))) {
+        PyErr_NoMemory();
+        goto failed;
+    }
     if (self->resident.len != sizeof(int64_t)) {
         PyErr_SetString(PyExc_ValueError, "resident must hold one 64-bit integer");
         goto failed;
@@ -256,6 +336,7 @@ static void account_dealloc(Account *self) {
     Py_XDECREF(self->at_limit);
     Py_XDECREF(self->previous_handler);
     PyBuffer_Release(&self->resident);
+    free(self->overflow_folder);
     if (!is_inherited(self)) pthread_mutex_destroy(&self->mutex);
     PyObject_Free(self);
     Py_DECREF(type);
@@ -284,7 +365,9 @@ static PyObject *account_enter(Account *self, PyObject *at_limit) {
 static PyObject *account_leave(Account *self, PyObject *Py_UNUSED(nothing)) {
     lock(self);
     self->is_running = false;
+    bool has_overflowed = self->most_overflow > 0;
     unlock(self);
+    if (has_overflowed) overflow_trim();
     PyObject *capsule = PyDataMem_SetHandler(self->previous_handler);
     Py_CLEAR(self->previous_handler);
     Py_CLEAR(self->at_limit);
@@ -362,6 +445,7 @@ PyMODINIT_FUNC PyInit__numpy_account(void) {
     const char *setting = getenv("NUMPY_MADVISE_HUGEPAGE");
     wants_huge_pages = !setting || strcmp(setting, "0");
     pthread_atfork(NULL, NULL, count_fork);
+    overflow_start();
     PyObject *module = PyModule_Create(&module_definition);
     PyObject *type = PyType_FromSpec(&account_spec);
     if (module && (!type || PyModule_AddObjectRef(module, "NumpyAccount", type))) Py_CLEAR(module);

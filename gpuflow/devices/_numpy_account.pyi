@@ -4,10 +4,12 @@ from collections.abc import Callable
 class NumpyAccount:
     """An `Account` that is NumPy's data handler, under `handler_name`, between `enter` and `leave`.
 
-    Once it is closed, what it holds counts in `resident[0]`.
+    Once it is closed, what it holds outside the file in `overflow_folder` counts in `resident[0]`.
     """
 
-    def __new__(cls, limit_bytes: int, handler_name: str, resident: array[int], /) -> NumpyAccount: ...
+    def __new__(
+        cls, limit_bytes: int, handler_name: str, resident: array[int], overflow_folder: bytes, /
+    ) -> NumpyAccount: ...
     @property
     def live_bytes(self) -> int: ...
     @property

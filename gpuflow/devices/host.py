@@ -3,7 +3,9 @@
 import gc
 import itertools
 import mmap
+import os
 import socket
+import tempfile
 from array import array
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -38,11 +40,11 @@ _backend_numbers = itertools.count()
 
 def unlimited_account() -> Account | None:
     """For counting NumPy's memory where it is not the device's."""
-    return None if NumpyAccount is None else NumpyAccount(UNLIMITED_BYTES, "gpuflow-unlimited", array("q", [0]))
+    return None if NumpyAccount is None else NumpyAccount(UNLIMITED_BYTES, "gpuflow-unlimited", array("q", [0]), b"")
 
 
 class HostBackend:
-    def __init__(self, worker_name: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, worker_name: str, warn: Callable[[str], None], overflow_folder: str | None = None) -> None:
         if NumpyAccount is None:
             warn(f"{NO_EXTENSION}; {BUILD_ADVICE}")
         self.arrays: ModuleType = np
@@ -59,13 +61,14 @@ class HostBackend:
         self._handler_name = f"gpuflow-{next(_backend_numbers)}"
         self._metered_resident_bytes = array("q", [0])
         self._residents = Residents()
+        self._overflow_folder = os.fsencode(os.path.abspath(overflow_folder or tempfile.gettempdir()))
 
     def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False) -> Meter:
         if limit_bytes is None:
             limit_bytes = UNLIMITED_BYTES
         if NumpyAccount is None:
             return AccountMeter(PythonAccount(limit_bytes, AllocationTracker()), gate, None)
-        account = NumpyAccount(limit_bytes, self._handler_name, self._metered_resident_bytes)
+        account = NumpyAccount(limit_bytes, self._handler_name, self._metered_resident_bytes, self._overflow_folder)
         return AccountMeter(account, gate, self.device.peak_method)
 
     def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter:

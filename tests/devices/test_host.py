@@ -105,10 +105,10 @@ def test_counts_stay_exact_while_threads_free_each_others_arrays(ram):
 
 def test_an_account_checks_its_arguments_and_runs_once():
     with pytest.raises(ValueError, match="one 64-bit integer"):
-        NumpyAccount(1, "name", array("q", [0, 0]))
+        NumpyAccount(1, "name", array("q", [0, 0]), b"")
     with pytest.raises(TypeError):
-        NumpyAccount(1, "name", b"readonly")
-    account = NumpyAccount(1, "n" * 500, array("q", [0]))
+        NumpyAccount(1, "name", b"readonly", b"")
+    account = NumpyAccount(1, "n" * 500, array("q", [0]), b"")
     account.enter(print)
     account.leave()
     with pytest.raises(RuntimeError, match="one task"):
