@@ -44,7 +44,7 @@ class ReadyTask(Task):
     @property
     def reruns_itself(self) -> bool:
         """A workflow manager's job can be stopped to make room too, but it is the manager that submits it again."""
-        return self.restartable and self.description.restartable
+        return self.restartable and self.description.restartable is not False
 
 
 def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> ReadyTask:
@@ -81,7 +81,7 @@ def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> Rea
         declared_bytes=description.peak_bytes,
         least_bytes=description.least_peak_bytes,
         exclusive=description.exclusive or has_one_chance,
-        restartable=(description.restartable or description.external) and not has_one_chance,
+        restartable=(description.restartable is not False or description.external) and not has_one_chance,
         devices=description.devices,
         external=description.external,
         # A workflow manager retries a program under a new key.

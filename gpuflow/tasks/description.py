@@ -44,7 +44,10 @@ class Description:
     #: The size that the user declared; for fused functions, the sum of their declarations.
     peak_bytes: int | None = None
     exclusive: bool = False
-    restartable: bool = True
+    #: True lets gpuflow stop it and run it again as it is. None lets it run again only as after the loss of its worker.
+    restartable: bool | None = None
+    #: gpuflow may stop it, and the workflow manager that owns it submits it again.
+    is_retried_by_owner: bool = False
     #: None is a share of one device, 0 takes no lease, and more is that many whole devices of one node.
     devices: int | None = None
     #: An external program: its memory belongs to a process of its own.
@@ -128,7 +131,7 @@ def describe(run_spec: Any, inputs: Mapping[Any, ValueSummary | int]) -> Descrip
             _UNKNOWN,
             {},
             exclusive=any(hints.exclusive for hints, _ in calls.hinted),
-            restartable=all(hints.restartable for hints, _ in calls.hinted),
+            restartable=False if any(hints.restartable is False for hints, _ in calls.hinted) else None,
         )
 
 
@@ -149,6 +152,8 @@ def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> De
         description.exclusive, description.restartable = True, False
     if calls.hinted:
         _apply_hints(description, calls.hinted, functions)
+        if description.restartable is None:
+            description.restartable = _is_restartable(calls)
     return description
 
 
@@ -213,7 +218,6 @@ def _apply_hints(description: Description, hinted: list[tuple[Hints, Call]], fun
     declared = Collector()
     for hints, call in hinted:
         description.exclusive |= hints.exclusive
-        description.restartable &= hints.restartable
         if (peak := _value_of(hints.peak_bytes, "peak_bytes", parse_peak, call)) is not None:
             peaks.append(peak)
         if features := _value_of(hints.features, "features", parse_features, call):
@@ -226,6 +230,14 @@ def _apply_hints(description: Description, hinted: list[tuple[Hints, Call]], fun
         description.least_peak_bytes = max(peaks) if len(peaks) > 1 else None
     if names := dict.fromkeys(hints.kind for hints, _ in hinted if hints.kind):
         description.kind = kind_of(functions, "+".join(names))
+
+
+def _is_restartable(calls: _TaskCalls) -> bool | None:
+    """A function that says nothing may change its arguments, so every one of a fused task must agree."""
+    answers = [hints.restartable for hints, _ in calls.hinted]
+    if False in answers:
+        return False
+    return True if answers.count(True) >= len(calls.found) else None
 
 
 def _value_of(hint: T | Callable[..., Any] | None, name: str, parse: Callable[[object], T], call: Call) -> T | None:

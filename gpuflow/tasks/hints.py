@@ -39,7 +39,7 @@ class Hints:
     peak_bytes: int | Callable[..., Any] | None
     features: Features | Callable[..., Any] | None
     exclusive: bool
-    restartable: bool
+    restartable: bool | None
 
 
 @overload
@@ -51,7 +51,7 @@ def task(
     peak_bytes: float | str | Callable[..., float | str] | None = None,
     features: Features | Callable[..., Features] | None = None,
     exclusive: bool = False,
-    restartable: bool = True,
+    restartable: bool | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def task(
     function: Any = None,
@@ -61,7 +61,7 @@ def task(
     peak_bytes: Any = None,
     features: Any = None,
     exclusive: Any = False,
-    restartable: Any = True,
+    restartable: Any = None,
     **unknown: Any,
 ) -> Any:
     """Give optional hints about every task that calls a function. Without gpuflow attached they do nothing.
@@ -80,7 +80,8 @@ def task(
     exclusive
         Run with no other task on the device.
     restartable
-        False for a function that gpuflow must never interrupt and run again.
+        True if gpuflow may stop it and run it again on the same objects, to make room. False if it must not run again
+        even after it has failed for want of memory.
 
     A function given as a hint runs on the scheduler, so it must be quick. It takes the task's arguments, or any of
     them by name. Another task's result arrives as its value if it is a scalar, and otherwise as a stand-in with
@@ -89,7 +90,7 @@ def task(
     _refuse_unknown(unknown)
     if kind is not None and not _is_name(kind):
         raise InputError(f"kind must be a name of {_NAME_RULE}, not {kind!r:.60}")
-    for name, flag in (("exclusive", exclusive), ("restartable", restartable)):
+    for name, flag in (("exclusive", exclusive), ("restartable", False if restartable is None else restartable)):
         if not isinstance(flag, bool):
             raise InputError(f"{name} must be True or False, not {flag!r:.60}")
     hints = Hints(

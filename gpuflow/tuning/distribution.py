@@ -80,7 +80,7 @@ class _Coordinator:
     ) -> None:
         self._runner, self._call, self._items, self._deadline_s = runner, TimedCall(fn), items, deadline_s
         self._supervisor = Supervisor(len(items), objective, deadline_s)
-        self._may_retry = (hints := hints_of(fn)) is None or hints.restartable
+        self._may_retry = (hints := hints_of(fn)) is None or hints.restartable is not False
         self._results: list[Any] = [None] * len(items)
         self._began_s = time.monotonic()
         #: By device: the one worker through which it is used, and the chunk that it runs.

@@ -83,6 +83,12 @@ def test_of_fused_functions_the_strictest_wins_and_sizes_add_up():
     assert (task.peak_bytes, task.least_peak_bytes, task.exclusive, task.restartable) == (130, 100, True, False)
 
 
+def test_a_task_is_restartable_only_if_all_its_functions_are():
+    marked = gpuflow.task(restartable=True)(lambda x: x + 1)
+    [fused] = of_function("lambda", da.ones(4).map_blocks(marked).map_blocks(lambda x: x + 2))
+    assert [task.restartable for task in (of_call(marked, 1), of_call(abs, 1), fused)] == [True, None, None]
+
+
 @pytest.mark.parametrize(
     "peak_bytes",
     [

@@ -178,4 +178,4 @@ def test_the_ranks_of_a_collective_run_alone_and_are_never_restarted(module, is_
     namespace = {"__name__": module}
     exec("def train(x): return x", namespace)
     for task in (of_call(namespace["train"], 1), of_call(smooth, namespace["train"])):
-        assert (task.exclusive, task.restartable) == (is_rank, not is_rank)
+        assert (task.exclusive, task.restartable) == (is_rank, False if is_rank else None)
