@@ -11,9 +11,9 @@ from distributed import Nanny
 from gpuflow.devices import mps, nvml
 from gpuflow.devices.discovery import able_to_compute
 from gpuflow.devices.driver import enable_driver_meter
+from gpuflow.devices.node import node_limits
 from gpuflow.devices.nvml import Gpu
 from gpuflow.errors import DeviceError
-from gpuflow.launch import allowance
 from gpuflow.launch.mps import MpsDaemon
 
 #: Workers are added while the processes take less than this share of their RAM, at which Dask begins to spill.
@@ -34,7 +34,7 @@ class GpuNode:
     ) -> None:
         """`used_count` of the GPUs get workers. With `workers_per_device` None, tasks decide how many."""
         self.has_rmm_pool = has_rmm_pool
-        self.cores_per_gpu = allowance.cores() / used_count
+        self.cores_per_gpu = node_limits().cores / used_count
         #: By the nanny of each added worker, the RAM that its process is expected to take.
         self.promised_bytes: dict[Nanny, int] = {}
         self._is_elastic = workers_per_device is None and not has_rmm_pool
@@ -70,7 +70,8 @@ class GpuNode:
         owed_bytes = sum(max(0, size - rss_bytes(nanny.pid)) for nanny, size in self.promised_bytes.items())
         own = psutil.Process()
         taken_bytes = sum(rss_bytes(process.pid) for process in (own, *own.children(recursive=True)))
-        free_bytes = min(RAM_SHARE * psutil.virtual_memory().available, RAM_SHARE * allowance.ram_bytes() - taken_bytes)
+        own_room_bytes = RAM_SHARE * node_limits().ram_bytes - taken_bytes
+        free_bytes = min(RAM_SHARE * psutil.virtual_memory().available, own_room_bytes)
         return int(free_bytes - owed_bytes)
 
 

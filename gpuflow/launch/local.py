@@ -14,8 +14,8 @@ from distributed import LocalCluster, SchedulerPlugin
 
 from gpuflow.devices import visible_gpus
 from gpuflow.devices.discovery import find_gpus
+from gpuflow.devices.node import node_limits
 from gpuflow.errors import DeviceError, GpuflowWarning, InputError
-from gpuflow.launch import allowance
 from gpuflow.launch.gpu_node import GpuNode, gpus_named
 from gpuflow.launch.nanny import nanny_class
 from gpuflow.settings import Settings
@@ -139,7 +139,7 @@ def _cuda_cluster(
     node = GpuNode(gpus, used_count, workers_per_device, wants_mps=mps, has_rmm_pool=has_rmm_pool)
     scheduler_options = options.get("scheduler_kwargs") or {}
     options = {
-        "memory_limit": allowance.ram_bytes() // (used_count * copies),
+        "memory_limit": node_limits().ram_bytes // (used_count * copies),
         **options,
         "worker_class": nanny_class(node, options.get("worker_class")),
         "log_spilling": False,  # dask-cuda refuses it beside a class of nanny, and otherwise ignores it.

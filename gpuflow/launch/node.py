@@ -17,8 +17,8 @@ from distributed.utils import get_ip
 
 from gpuflow.cluster.compat.nanny import nannies_of_class
 from gpuflow.devices.discovery import find_gpus
+from gpuflow.devices.node import node_limits
 from gpuflow.errors import DeviceError, GpuflowError
-from gpuflow.launch import allowance
 from gpuflow.launch.gpu_node import GpuNode
 from gpuflow.launch.local import LOOPBACK, gpu_threads, host_threads, import_dask_cuda
 from gpuflow.launch.nanny import nanny_class
@@ -79,12 +79,12 @@ def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack
         raise DeviceError("the cuda back end needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
     if not gpus:
         threads = options.threads_per_worker or host_threads()
-        return [Nanny(scheduler, name=node, nthreads=threads, memory_limit=allowance.ram_bytes(), **common)]
+        return [Nanny(scheduler, name=node, nthreads=threads, memory_limit=node_limits().ram_bytes, **common)]
     dask_cuda, copies = import_dask_cuda(), options.workers_per_device or 1
     gpu_node = GpuNode(gpus, len(gpus), options.workers_per_device, wants_mps=options.mps)
     cleanup.callback(gpu_node.close)
     common["nthreads"] = options.threads_per_worker or gpu_threads(options.workers_per_device)
-    common["memory_limit"] = allowance.ram_bytes() // (len(gpus) * copies)
+    common["memory_limit"] = node_limits().ram_bytes // (len(gpus) * copies)
     with nannies_of_class(nanny_class(gpu_node)):
         names = [node, *(f"{node}.{copy}" for copy in range(1, copies))]
         return [nanny for name in names for nanny in dask_cuda.CUDAWorker(scheduler, name=name, **common).nannies]
