@@ -1,9 +1,10 @@
 """Several worker processes, on one fake GPU or on several."""
 
 import pytest
-from distributed import Event
+from distributed import Event, get_worker
 
 import gpuflow
+from gpuflow.cluster.attempt import current_attempt
 from gpuflow.errors import GpuflowWarning
 from tests.clusters import MB, TIMEOUT_S, results, rows, wait_until
 from tests.cuda import work
@@ -67,10 +68,21 @@ def test_an_array_from_another_worker_is_counted_while_a_view_holds_it(sharing, 
     assert (attempt["peak_bytes"], attempt["extra"].get("opaque")) == (0, None)
 
 
+def train_once_both_workers_do(number):
+    """Number 0 shows the kind's size. After it, each worker's first waits for the other's, so that two overlap."""
+
+    def has_met():
+        Event(f"{get_worker().name} trains").set()
+        return all(Event(f"{name} trains").is_set() for name in ("w0", "w1"))
+
+    return work.train(200 * MB, until=has_met if number else lambda: True)
+
+
 def test_tasks_of_other_libraries_run_one_to_a_process_and_are_packed_by_what_they_used(sharing, store):
     _, client = sharing
     with attached(client, store):
-        spans = results(client.map(work.train, [200 * MB] * 10, seconds=0.2, pure=False))
+        spans = results([client.submit(train_once_both_workers_do, 0)])
+        spans += results([client.submit(train_once_both_workers_do, at, workers=f"w{at % 2}") for at in range(1, 10)])
     for pid in {span[3] for span in spans}:
         assert work.most_held_bytes([span for span in spans if span[3] == pid]) == 200 * MB
     assert work.most_held_bytes(spans) == 400 * MB
@@ -80,8 +92,9 @@ def test_tasks_of_other_libraries_run_one_to_a_process_and_are_packed_by_what_th
 
 def surprise(pair):
     """Nothing in its arguments tells that it needs far more once its neighbour holds memory."""
+    size_bytes, meter = 700 * MB if Event(f"{pair} holds").is_set() else 100 * MB, current_attempt().meter
     try:
-        return work.train(700 * MB if Event(f"{pair} holds").is_set() else 100 * MB)[2]
+        return work.train(size_bytes, 0, until=lambda: meter.peak_bytes >= size_bytes)[2]  # it may take a sample
     except RuntimeError:
         Event(f"{pair} may end").set()
         raise

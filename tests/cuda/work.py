@@ -6,6 +6,7 @@ import time
 from distributed import Event
 
 import gpuflow
+from tests.clusters import wait_until
 from tests.fake_gpu import driver, runtime
 
 TIMEOUT_S = 90
@@ -41,12 +42,13 @@ def ends_of(*arrays):
     return [(type(array).__module__, array.nbytes, array[:1].item(), array[-1:].item()) for array in arrays]
 
 
-def train(size_bytes, seconds=0.1):
+def train(size_bytes, seconds=0.1, until=lambda: True):
     """Like `hold`, straight from the driver, as any library but CuPy."""
     driver.use_device()
     address = driver.allocate(size_bytes)
     started_at = time.time()
     time.sleep(seconds)
+    wait_until(until)
     ended_at = time.time()
     driver.free(address)
     return started_at, ended_at, size_bytes, os.getpid()

@@ -20,7 +20,6 @@ def test_a_library_that_keeps_its_memory_is_sampled_and_its_warm_cache_is_unknow
     backend = sampled.open()
     assert not backend.device.meters_tasks and "enable_driver_meter" in sampled.warnings[0]
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
-    assert audited(sampled, lambda: sampled.runtime.malloc(0)).peak_bytes == 0
     assert figures(audited(sampled, lambda: sampled.runtime.malloc(200 * MB))) == (
         200 * MB,
         "nvml_process",
@@ -43,6 +42,16 @@ def test_a_sample_catches_memory_that_is_freed_before_the_end(sampled):
 
     measured = audited(sampled, task, 150 * MB)
     assert figures(measured) == (200 * MB, "nvml_process", True, False) and measured.overdrawn_bytes == 50 * MB
+
+
+def test_a_task_that_no_sample_caught_is_unknown_unless_its_process_has_no_context(sampled):
+    sampled.open()
+    assert sampled.measure(lambda: None, MB)[1].peak_bytes == 0
+    for has_slot in (True, False):
+        _, measured = sampled.measure(
+            lambda: sampled.runtime.free(sampled.runtime.malloc(700 * MB)), 900 * MB, has_slot=has_slot
+        )
+        assert (measured.peak_bytes, measured.peak_method) == (None, None)
 
 
 def test_memory_that_passes_the_driver_meter_by_is_never_an_exact_zero(fake):

@@ -41,8 +41,6 @@ class ChargedBlock:
 class _AllocatingThread(threading.local):
     task: tuple[PythonAccount, AccountMeter] | None = None
     is_allocating = False
-    #: What it allocates is the worker's.
-    is_exempt = False
 
 
 _thread = _AllocatingThread()
@@ -62,8 +60,6 @@ class Allocator:
         #: For threads that run no task, where there is no driver meter. It is closed, so what they hold is resident.
         self._unattributed = PythonAccount(UNLIMITED_BYTES, tracker)
         self._unattributed.close()
-        #: How many blocks such threads have taken that may belong to a task.
-        self.helpers_block_count = 0
         self.is_open = True
         self._ordinal, self._rmm, self._upstreams = ordinal, rmm, upstreams
         self._driver, self._release_caches = driver, release_caches
@@ -95,7 +91,6 @@ class Allocator:
                 cupy.cuda.set_allocator(current.users)
 
     def exempt_thread(self) -> None:
-        _thread.is_exempt = True
         if self._driver:
             self._driver.bind_thread(self._driver.unattributed)
 
@@ -129,7 +124,6 @@ class Allocator:
             return task[1].shielded(partial(_charge_account, task[0], take), size_bytes)
         if self._driver:
             return _charge_slot(self._driver, take, size_bytes)
-        self.helpers_block_count += not _thread.is_exempt
         return _charge_account(self._unattributed, take, size_bytes)
 
     def _take(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Any:

@@ -23,8 +23,6 @@ class Audit:
 
     def __init__(self, usage: ProcessUsage, sensors: Sensors, context: Context, context_bytes: int) -> None:
         self._usage, self._sensors, self._context, self._context_bytes = usage, sensors, context, context_bytes
-        #: Whether NVML had no figure for this process's context, as in many containers.
-        self._is_blind = False
         #: Whether a library that only the audit sees has kept memory, on which later tasks may draw unseen.
         self._has_kept_memory = False
 
@@ -54,10 +52,6 @@ class Audit:
             tenant.is_uncertain |= self._has_kept_memory
             self._has_kept_memory |= bool(tenant.sampled_bytes) and not libraries.is_any_loaded()
 
-    def may_have_missed(self, tenant: Tenant) -> bool:
-        is_unwatched = not (tenant.has_slot or tenant.is_placed)
-        return self._context.exists and (self._is_blind or self._has_kept_memory or is_unwatched)
-
     def unexplained_bytes(self) -> int | None:
         """A context that is yet to be made is included. None, too, if known blocks keep coming and going."""
         if not self._context.exists:
@@ -65,8 +59,7 @@ class Audit:
         for _ in range(_READINGS):
             known_bytes = self._usage.held_bytes()
             own_bytes = (self._sensors.processes() or {}).get(os.getpid())
-            self._is_blind = own_bytes is None
-            if own_bytes is None:
+            if own_bytes is None:  # as in many containers
                 break
             if abs(self._usage.held_bytes() - known_bytes) < _CODE_BYTES // 4:
                 return own_bytes - known_bytes

@@ -144,15 +144,13 @@ class CudaMeter:
 
     def _without_driver_meter(self, call: Callable[[], T]) -> T:
         allocator = self._shared.allocator
-        helpers_blocks_before = allocator.helpers_block_count
         try:
             return call()
         finally:
             # A task that sets CuPy's allocator takes the meter away until the next task starts.
             self.tenant.is_uncertain |= allocator.is_open and not allocator.is_installed()
-            if not self.peak_bytes:
-                has_helpers = allocator.helpers_block_count != helpers_blocks_before
-                self.tenant.is_uncertain |= has_helpers or self._shared.audit.may_have_missed(self.tenant)
+            # Memory may come and go between two samples, so only a process with no context is known to have had none.
+            self.tenant.is_uncertain |= not self.peak_bytes and self._shared.context.exists
 
     def _as_tenant(self, call: Callable[[], T]) -> T:
         shared, tenant = self._shared, self.tenant
