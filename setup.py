@@ -50,8 +50,8 @@ setup(
         # A plain library and no Python module: programs load it too. Without it, NVML's samples stand in.
         Extension(
             METER,
-            [f"gpuflow/devices/driver/{name}.c" for name in ("accounts", "blocks", "entry_points")],
-            depends=["gpuflow/devices/driver/meter.h"],
+            [f"gpuflow/devices/driver/{name}.c" for name in ("accounts", "blocks", "entry_points", "overflow")],
+            depends=[f"gpuflow/devices/driver/{name}.h" for name in ("driver", "meter")],
             define_macros=[("DRIVER_LINK", f'"{DRIVER_LINK}"')],
             libraries=["dl", "pthread"],
             extra_compile_args=["-std=gnu11", "-fvisibility=hidden"],

@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness import interleaved, output_option, write_results
 from gpuflow.cli.output import print_table
-from gpuflow.devices import visible_gpus
+from gpuflow.devices import LimitAction, visible_gpus
 from gpuflow.devices.driver import installation
 from gpuflow.devices.driver.accounts import DriverAccount, loaded_meter
 from gpuflow.errors import DeviceError
@@ -33,7 +33,7 @@ def time_calls() -> None:
     from cupy.cuda import runtime
 
     if meter := loaded_meter():
-        account = DriverAccount.open(2**30, lambda _: False)
+        account = DriverAccount.open(2**30, lambda _: LimitAction.REFUSE)
         meter.bind_thread(account.address)
     kernel = cupy.RawKernel('extern "C" __global__ void nothing(int) {}', "nothing")
     calls = {

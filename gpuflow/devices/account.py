@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,14 @@ _MAX_STEPS = 63
 #: Changes closer together than this make one step, which keeps most allocations off the slow path.
 _RESOLUTION_S = 1e-3
 _CLOCK = iter(time.monotonic, None)
+
+
+class Tier(IntEnum):
+    """Where a block is to come from."""
+
+    NOWHERE = 0
+    DEVICE = 1
+    PINNED_RAM = 2
 
 
 class _Step(NamedTuple):
@@ -83,10 +92,10 @@ class AllocationTracker:
     """
 
     def __init__(self) -> None:
-        #: In the blocks of all accounts, and of the closed ones.
+        #: On the device, in the blocks of all accounts, and of the closed ones.
         self.allocated_bytes = 0
         self.resident_bytes = 0
-        self._blocks: dict[int, tuple[PythonAccount, int, weakref.ref[object]]] = {}
+        self._blocks: dict[int, tuple[PythonAccount, int, Tier, weakref.ref[object]]] = {}
         self._freed: deque[tuple[int, float]] = deque()
         self._serials = itertools.count()
         self._lock = threading.RLock()
@@ -96,9 +105,9 @@ class AllocationTracker:
         try:
             while self._freed:
                 serial, at_s = self._freed.popleft()
-                account, size_bytes, _ = self._blocks.pop(serial)
-                self.allocated_bytes -= size_bytes
-                account._add(-size_bytes)
+                account, size_bytes, tier, _ = self._blocks.pop(serial)
+                self.allocated_bytes -= size_bytes if tier is Tier.DEVICE else 0
+                account._add(-size_bytes, tier)
                 account._note(at_s)
         except BaseException:
             self._lock.release()
@@ -108,12 +117,12 @@ class AllocationTracker:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def _watch(self, block: object, account: "PythonAccount", size_bytes: int) -> None:
+    def _watch(self, block: object, account: "PythonAccount", size_bytes: int, tier: Tier) -> None:
         serial = next(self._serials)
         # Built-ins alone leave the note. Python code in a finaliser could be hit by a task's abort, and lose both.
         leave_note = partial(next, map(self._freed.append, zip((serial,), _CLOCK, strict=False)))
-        self._blocks[serial] = (account, size_bytes, weakref.ref(block, leave_note))
-        self.allocated_bytes += size_bytes
+        self._blocks[serial] = (account, size_bytes, tier, weakref.ref(block, leave_note))
+        self.allocated_bytes += size_bytes if tier is Tier.DEVICE else 0
 
 
 class PythonAccount:
@@ -123,10 +132,12 @@ class PythonAccount:
         self.limit_bytes = limit_bytes
         self.peak_bytes = 0
         self.overdrawn_bytes = 0
-        self.overflow_bytes = self.most_overflow_bytes = 0
+        self.most_overflow_bytes = 0
+        #: Pinned RAM could not be had.
+        self.has_failed_to_overflow = False
         self.block_count = 0
         self.tracker = tracker
-        self._live_bytes = 0
+        self._live_bytes = self._overflow_bytes = 0
         self._curve = UsageCurve()
         self._at_limit: AtLimit | None = None
         self._origin_s = 0.0
@@ -137,6 +148,11 @@ class PythonAccount:
     def live_bytes(self) -> int:
         with self.tracker:
             return self._total_bytes()
+
+    @property
+    def overflow_bytes(self) -> int:
+        with self.tracker:
+            return self._total_overflow_bytes()
 
     def enter(self, at_limit: AtLimit, /) -> None:
         self._origin_s = time.monotonic()
@@ -158,19 +174,22 @@ class PythonAccount:
             self._is_closed = True
             return self._curve.points()
 
-    def reserve(self, size_bytes: int) -> bool:
-        """Whether the allocation may go ahead. Between `enter` and `leave`, only the task's thread calls this."""
+    def reserve(self, size_bytes: int) -> Tier:
+        """Between `enter` and `leave`, only the task's thread calls this."""
         action = None
         while action != LimitAction.REFUSE:
             with self.tracker:
+                if action == LimitAction.OVERFLOW:
+                    self._add(size_bytes, Tier.PINNED_RAM)
+                    return Tier.PINNED_RAM
                 at_limit = self._at_limit if self._asked_at_s is None else None
                 if (
                     self._total_bytes() + size_bytes <= self.limit_bytes
                     or not at_limit
                     or action == LimitAction.OVERDRAW
                 ):
-                    self._add(size_bytes)
-                    return True
+                    self._add(size_bytes, Tier.DEVICE)
+                    return Tier.DEVICE
                 asked_at_s = self._asked_at_s = time.monotonic()
             try:
                 action = at_limit(size_bytes, True)
@@ -178,33 +197,43 @@ class PythonAccount:
                 with self.tracker:
                     self._origin_s += time.monotonic() - asked_at_s
                     self._asked_at_s = None
-        return False
+        return Tier.NOWHERE
 
-    def confirm(self, block: object, size_bytes: int) -> None:
+    def confirm(self, block: object, size_bytes: int, tier: Tier) -> None:
         """The reserved bytes are held until `block` dies."""
         with self.tracker:
-            self.tracker._watch(block, self, size_bytes)
+            self.tracker._watch(block, self, size_bytes, tier)
             self.block_count += 1
-            total_bytes = self._total_bytes()
-            if total_bytes > self.peak_bytes:
-                self.peak_bytes = total_bytes
+            total_bytes, overflow_bytes = self._total_bytes(), self._total_overflow_bytes()
+            if total_bytes + overflow_bytes > self.peak_bytes:
+                self.peak_bytes = total_bytes + overflow_bytes
+            if overflow_bytes > self.most_overflow_bytes:
+                self.most_overflow_bytes = overflow_bytes
             if total_bytes - self.limit_bytes > self.overdrawn_bytes:
                 self.overdrawn_bytes = total_bytes - self.limit_bytes
             self._note(time.monotonic())
 
-    def cancel(self, size_bytes: int) -> None:
+    def cancel(self, size_bytes: int, tier: Tier) -> None:
         with self.tracker:
-            self._add(-size_bytes)
+            self._add(-size_bytes, tier)
+            self.has_failed_to_overflow |= tier is Tier.PINNED_RAM
 
     def _total_bytes(self) -> int:
         """All that counts against the limit."""
         return self._live_bytes
 
-    def _add(self, size_bytes: int) -> None:
+    def _total_overflow_bytes(self) -> int:
+        return self._overflow_bytes
+
+    def _add(self, size_bytes: int, tier: Tier) -> None:
+        if tier is Tier.PINNED_RAM:
+            self._overflow_bytes += size_bytes
+            return
         self._live_bytes += size_bytes
         if self._is_closed:
             self.tracker.resident_bytes += size_bytes
 
     def _note(self, at_s: float) -> None:
         if self._at_limit is not None:
-            self._curve.move((self._asked_at_s or at_s) - self._origin_s, self._total_bytes())
+            held_bytes = self._total_bytes() + self._total_overflow_bytes()
+            self._curve.move((self._asked_at_s or at_s) - self._origin_s, held_bytes)

@@ -21,7 +21,6 @@ class SampledProgramMeter:
     """It samples the program's RAM, where that is the device's memory. It can refuse nothing."""
 
     _method = "process_tree_pss"
-    overflow_bytes = 0
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._first_limit_bytes = self.limit_bytes = UNLIMITED_BYTES if limit_bytes is None else limit_bytes
@@ -34,6 +33,10 @@ class SampledProgramMeter:
     @property
     def live_bytes(self) -> int:
         return self._sampled_bytes
+
+    @property
+    def overflow_bytes(self) -> int:
+        return 0
 
     @property
     def peak_bytes(self) -> int:
@@ -96,7 +99,7 @@ class SampledGpuProgramMeter(SampledProgramMeter):
 
 
 class MeteredGpuProgramMeter(SampledGpuProgramMeter):
-    """Its lease covers what it allocates, which is limited, and its contexts and code, which the audit finds.
+    """Its lease covers what it allocates and its contexts, which are limited, and its code, which the audit finds.
 
     A program that escapes the driver meter, as in a container, is left with the audit alone.
     """
@@ -112,14 +115,19 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
         super().__init__(limit_bytes, [device_id])
         self._installation, self._gate, self._release_caches = installation, gate, release_caches
         self._lock = threading.RLock()
-        self._is_closed = self._was_refused = False
-        self._process_count = self._audited_bytes = 0
-        self._account = DriverAccount.open(0, self._make_room)
+        self._is_closed = False
+        #: The most that the audit has found beyond the allocations, and beyond the contexts too.
+        self._audited_bytes = self._code_bytes = 0
+        self._account = DriverAccount.open(0, self._make_room, context_bytes=installation.context_bytes)
         self._share_limit()
 
     @property
     def live_bytes(self) -> int:
         return self._account.used_bytes + self._unmetered_bytes() if self._is_metered else super().live_bytes
+
+    @property
+    def overflow_bytes(self) -> int:
+        return self._account.overflow_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -132,8 +140,8 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
     def held_bytes(self) -> int:
         if self._has_ended or not self._is_metered:
             return super().held_bytes()
-        self._process_count = self._account.count_processes()
-        return self._account.held_elsewhere_bytes() + (self._unmetered_bytes() if self._process_count else 0)
+        is_alive = self._account.count_processes()
+        return self._account.held_elsewhere_bytes() + (self._unmetered_bytes() if is_alive else 0)
 
     def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
         return {**environment, **self._installation.variables(environment), ACCOUNT_VARIABLE: self._account.path}
@@ -143,10 +151,12 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
         if not self._is_metered:
             self._note(listed_bytes)
             return
-        # Blocks come and go between the two readings, but the peak only rises.
-        metered_bytes = max(self.peak_bytes, self._account.used_bytes)
+        # Blocks and processes come and go between the two readings, but the peaks only rise.
+        page = self._account.page
+        metered_bytes = max(page.device_peak_bytes, self._account.used_bytes)
         self._audited_bytes = max(self._audited_bytes, (listed_bytes or 0) - metered_bytes)
-        self._process_count = self._account.count_processes()
+        self._code_bytes = max(self._audited_bytes - page.most_context_bytes, 0)
+        self._account.count_processes()
         self._share_limit()
 
     def set_limit(self, limit_bytes: int) -> int:
@@ -159,8 +169,13 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
 
     def close(self) -> Measurement:
         if self._is_metered:
-            measurement = Measurement(self.peak_bytes, PEAK_METHOD, self._was_refused, is_per_process=True)
-            measurement.unmetered_bytes = self._audited_bytes or None
+            page = self._account.page
+            measurement = Measurement(self.peak_bytes, PEAK_METHOD, bool(page.was_refused), is_per_process=True)
+            measurement.unmetered_bytes = max(self._audited_bytes, page.most_context_bytes) or None
+            measurement.overflow_bytes = page.most_overflow_bytes
+        elif not self._first_limit_bytes and self._most_sampled_bytes is None:
+            # Nobody expected it to use the GPU, and neither the meter nor the audit has seen a context.
+            measurement = Measurement(0, PEAK_METHOD, is_per_process=True)
         else:
             measurement = super().close()
         with self._lock:
@@ -173,19 +188,15 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
         return bool(self._account.page.share_count > 1)
 
     def _unmetered_bytes(self) -> int:
-        return max(self._audited_bytes, self._installation.context_bytes * max(self._process_count, 1))
+        return self._account.context_bytes + self._code_bytes
 
     def _share_limit(self) -> None:
         with self._lock:
             if not self._is_closed:
-                self._account.page.limit_bytes = self.limit_bytes - self._unmetered_bytes()
+                self._account.page.limit_bytes = self.limit_bytes - self._code_bytes
 
-    def _make_room(self, size_bytes: int) -> bool:
+    def _make_room(self, size_bytes: int) -> LimitAction:
         self._release_caches()
-        self._process_count = self._account.count_processes()
-        self._share_limit()
+        self._account.count_processes()
         total_bytes = self.live_bytes + size_bytes
-        if total_bytes <= self.limit_bytes or self._gate(total_bytes) is LimitAction.RETRY:
-            return True
-        self._was_refused = True
-        return False
+        return LimitAction.RETRY if total_bytes <= self.limit_bytes else self._gate(total_bytes)

@@ -44,6 +44,7 @@ def test_the_worker_can_drop_a_tensor_while_an_allocation_waits_under_pytorchs_l
     assert backend.resident_bytes() < BLOCK_BYTES
 
     gate, meter, future = block_and_drop()
-    backend.release_caches(Effort.EVERYTHING)  # nothing else can make room
-    assert backend.is_out_of_memory(future.exception(TIMEOUT_S))
-    gate.answer(meter)
+    backend.release_caches(Effort.EVERYTHING)  # it cannot free the tensor, so only overflow ends the wait
+    gate.overflow_from_now_on()
+    assert future.result(TIMEOUT_S) and meter.close().overflow_bytes >= 300 * MB
+    assert backend.resident_bytes() < BLOCK_BYTES

@@ -82,6 +82,11 @@ class Lab:
         return meter, end
 
 
+def overflow(_total_bytes):
+    """A gate."""
+    return LimitAction.OVERFLOW
+
+
 def about(size_bytes):
     return pytest.approx(size_bytes, rel=0.01, abs=4096)
 

@@ -11,7 +11,7 @@ import pytest
 
 from gpuflow.devices import Aborted, LimitAction
 from gpuflow.records import MAX_USAGE_POINTS
-from tests.devices.lab import MB, TIMEOUT_S, about
+from tests.devices.lab import MB, TIMEOUT_S, about, overflow
 from tests.fake_gpu import card
 
 
@@ -84,6 +84,53 @@ def test_a_task_at_its_limit_waits_at_the_gate_and_then_goes_on(lab):
     measured = meter.close()
     assert asked == [about(90 * MB)]
     assert (measured.peak_bytes, measured.overdrawn_bytes, measured.peak_is_lower_bound) == (about(90 * MB), 0, False)
+
+
+def test_one_block_overflows_and_counts_in_the_peak_but_not_on_the_device(lab):
+    backend, asked = lab.open(), []
+
+    def task():
+        first, large = lab.empty(4 * MB), lab.empty(80 * MB)
+        second = lab.empty(5 * MB)
+        during = meter.live_bytes, meter.overflow_bytes, meter.peak_bytes
+        del large
+        return during, (meter.live_bytes, meter.overflow_bytes), first, second
+
+    meter = backend.meter(10 * MB, lambda total_bytes: overflow(asked.append(total_bytes)))
+    during, after, *_ = meter.run(task)
+    measured = meter.close()
+    assert asked == [about(84 * MB)]
+    assert (during, after) == ((about(9 * MB), about(80 * MB), about(89 * MB)), (about(9 * MB), 0))
+    assert (measured.peak_bytes, measured.overflow_bytes) == (about(89 * MB), about(80 * MB))
+    assert (measured.overdrawn_bytes, measured.peak_is_lower_bound, meter.limit_bytes) == (0, False, 10 * MB)
+    assert max(size for _, size in measured.usage) == about(89 * MB)
+
+
+def test_a_result_that_overflowed_keeps_its_values_and_is_not_resident(lab):
+    backend, values = lab.open(), list(range(100_000))
+    meter = backend.meter(0, overflow)
+    result = meter.run(lambda: (backend.arrays.asarray(values), backend.arrays.zeros(1000)))
+    assert meter.overflow_bytes == about(808_000)
+    meter.close()
+    assert backend.adopt(result) == 808_000 and backend.resident_bytes() == 0
+    for each in (result, pickle.loads(pickle.dumps(result))):
+        assert [part.tolist() for part in each] == [values, [0] * 1000]
+    del result, each
+    assert backend.resident_bytes() == 0
+
+
+def test_many_small_blocks_overflow_and_the_device_is_used_again_once_there_is_room(lab):
+    backend = lab.open()
+
+    def task():
+        small = [backend.arrays.asarray([number] * 128) for number in range(300)]
+        meter.set_limit(MB)
+        kept = lab.empty(MB // 2)
+        return meter.live_bytes, meter.overflow_bytes, [each.tolist()[-1] for each in small], kept.nbytes
+
+    meter = backend.meter(0, overflow)
+    assert meter.run(task) == (about(MB // 2), about(300 * 1024), list(range(300)), MB // 2)
+    assert meter.overflow_bytes == 0 and meter.close().overflow_bytes == about(300 * 1024)
 
 
 def test_a_refusal_fails_only_the_task_that_overran(lab):

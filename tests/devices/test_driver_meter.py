@@ -40,12 +40,15 @@ class Gate:
     """Keeps each request until the test answers it."""
 
     def __init__(self):
-        self.asked, self._answers = [], []
+        self.asked, self._answers, self._overflows = [], [], False
 
     def __call__(self, total_bytes):
         self.asked.append(total_bytes)
-        wait_until(lambda: self._answers)
-        return self._answers.pop()
+        wait_until(lambda: self._answers or self._overflows)
+        return LimitAction.OVERFLOW if self._overflows else self._answers.pop()
+
+    def overflow_from_now_on(self):
+        self._overflows = True
 
     def answer(self, meter, limit_bytes=None):
         wait_until(lambda: self.asked)
@@ -277,7 +280,7 @@ def test_an_allocation_that_holds_the_gil_does_not_freeze_the_process(cuda):
 
 
 @pytest.mark.parametrize("is_working", [False, True])
-def test_a_blocked_allocation_fails_when_the_workers_loop_is_stuck_but_not_when_it_is_busy(fake, is_working):
+def test_a_blocked_allocation_overflows_when_the_workers_loop_is_stuck_but_not_when_it_is_busy(fake, is_working):
     backend, gate, silence_s = fake.open(), Gate(), 0.5
     loaded_meter().silence_ns.value = int(silence_s * 1e9)
     backend.beat()
@@ -289,13 +292,14 @@ def test_a_blocked_allocation_fails_when_the_workers_loop_is_stuck_but_not_when_
         gate.answer(meter, BLOCK)
         assert future.result(TIMEOUT_S)
     else:
-        assert backend.is_out_of_memory(future.exception(TIMEOUT_S))
+        assert future.result(TIMEOUT_S)
         gate.answer(meter)
+    assert meter.overflow_bytes == (0 if is_working else BLOCK)
 
 
 def test_a_request_that_another_waiter_takes_back_is_made_again(fake):
     fake.open()
-    account = DriverAccount.open(0, lambda _: setattr(account.page, "limit_bytes", BLOCK) or True)
+    account = DriverAccount.open(0, lambda _: setattr(account.page, "limit_bytes", BLOCK) or LimitAction.RETRY)
     with ThreadPoolExecutor(1, initializer=loaded_meter().bind_thread, initargs=[account.address]) as pool:
         with account._answering:  # the worker is slow to look
             future = pool.submit(take, BLOCK)
@@ -372,10 +376,45 @@ def test_a_programs_whole_tree_shares_its_limit(cuda):
     context_bytes, child = backend.device.context_bytes, program(f"d.allocate({2 * BLOCK})")
     parent = program(f"d.allocate({BLOCK})", f"import subprocess; subprocess.run({child!r}, check=True)")
     meter, future = start_program(backend, parent, context_bytes + BLOCK, gate)
-    assert gate.answer(meter, 2 * context_bytes + 3 * BLOCK) == 2 * context_bytes + 3 * BLOCK
+    for wanted_bytes in (2 * context_bytes + BLOCK, 2 * context_bytes + 3 * BLOCK):
+        assert gate.answer(meter, wanted_bytes) == wanted_bytes
     assert future.result(TIMEOUT_S).returncode == 0
     measured = meter.close()
     assert (measured.peak_bytes, measured.peak_method) == (3 * BLOCK, "driver_meter")
+
+
+def test_a_program_that_makes_no_context_needs_no_lease(cuda):
+    backend, asked = cuda.open(), []
+    argv = [sys.executable, "-c", "from tests.fake_gpu import driver; assert not driver.has_context()"]
+    meter, future = start_program(backend, argv, 0, lambda size: asked.append(size) or LimitAction.REFUSE)
+    assert future.result(TIMEOUT_S).returncode == 0
+    meter.sample([os.getpid()], None)
+    assert (asked, meter.live_bytes, meter.peak_bytes, meter.set_limit(0)) == ([], 0, 0, 0)
+    measured = meter.close()
+    assert (measured.peak_bytes, measured.unmetered_bytes) == (0, None)
+
+
+@pytest.mark.parametrize(
+    "making",
+    [
+        "d.use_device()",
+        "d.fetch(d.entry_point('cuDevicePrimaryCtxRetain'), 0)",
+        "d.fetch(d.entry_point('cuCtxCreate', 3020), 0, 0)",
+        "d.fetch(d.entry_point('cuCtxCreate', 11040), None, 0, 0, 0)",
+        "d.fetch(d.entry_point('cuCtxCreate'), None, 0, 0)",
+        "runtime.free(0)",
+    ],
+)
+def test_a_program_on_an_empty_lease_waits_before_its_context_takes_memory(fake, making):
+    backend, gate = fake.open(), Gate()
+    code = f"from tests.fake_gpu import driver as d, runtime; d.call('cuInit', 0); {making}"
+    meter, future = start_program(backend, [sys.executable, "-c", code], 0, gate)
+    wait_until(lambda: gate.asked)
+    assert (fake.machine.usage(), meter.live_bytes, meter.set_limit(0)) == ({}, 0, 0)
+    assert gate.answer(meter, CONTEXT_BYTES) == CONTEXT_BYTES
+    assert future.result(TIMEOUT_S).returncode == 0
+    measured = meter.close()
+    assert (measured.peak_bytes, measured.unmetered_bytes) == (0, CONTEXT_BYTES)
 
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)", "os.kill(os.getpid(), 9)", "os.execvp('true', ['true'])"])

@@ -8,6 +8,7 @@ processes, `runtime` launches kernels and counts calls, and `driver` calls the d
 What is faked
 - Memory: plain, pitched, managed, stream-ordered and virtual. Each card or MIG instance has one budget for all
   processes, and a process's share returns however it ends. Memory that is not written to costs no RAM.
+- Pinned RAM, plain and virtual, which has a budget of its own. Pointer queries say that it is the host's.
 - Contexts, which cost CONTEXT_BYTES and are made when the real runtime would. Exclusive_Process mode.
 - Copies, memsets, streams and events. A test's kernel is a Python function that runs only when something waits for it,
   and all other work runs as soon as its stream allows. A query is no wait. A pool hands a freed block out again with

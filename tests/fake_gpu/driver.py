@@ -14,7 +14,7 @@ RELEASE_THRESHOLD, RESERVED_BYTES, USED_BYTES = 4, 5, 7
 #: Virtual memory comes in multiples of this.
 GRANULE_BYTES = 2 * 2**20
 
-_PINNED, _ON_DEVICE, _ON_HOST = 1, 1, 2
+_PINNED, _ON_DEVICE, _ON_HOST, _READ_AND_WRITE = 1, 1, 2, 3
 
 
 class DriverError(RuntimeError):
@@ -134,4 +134,5 @@ def map_physical(handle, size_bytes):
     """Maps it at a new address, for cuMemUnmap."""
     address = fetch("cuMemAddressReserve", size_bytes, 0, 0, 0)
     call("cuMemMap", address, size_bytes, 0, handle, 0)
+    call("cuMemSetAccess", address, size_bytes, (c_int * 3)(_ON_DEVICE, 0, _READ_AND_WRITE), 1)
     return address

@@ -53,13 +53,14 @@ class Machine:
         with self._state() as state:
             state.gpus[: len(gpus)], state.gpu_count = gpus, len(gpus)
             state.context_bytes, state.power_w = CONTEXT_BYTES, POWER_W
-        self.set(foreign={}, failing={}, **dict.fromkeys(_SWITCHES, False))
+        self.set(foreign={}, failing={}, pinnable_bytes=2**62, **dict.fromkeys(_SWITCHES, False))
         self.reset_counters()
 
-    def set(self, *, foreign=None, failing=None, **switches):
+    def set(self, *, foreign=None, failing=None, pinnable_bytes=None, **switches):
         """Takes effect at once in all its processes. The switches are mps, in_container and cuda_is_broken.
 
         `foreign` is {uuid: {pid: bytes}}. `failing` is {NVML function without its prefix, or "*": error name}.
+        `pinnable_bytes` is the most RAM that all its processes together can pin.
         """
         import pynvml
 
@@ -70,6 +71,8 @@ class Machine:
             if failing is not None:
                 codes = [Failure(name.encode(), getattr(pynvml, f"NVML_ERROR_{why}")) for name, why in failing.items()]
                 state.failures[: len(codes)], state.failure_count = codes, len(codes)
+            if pinnable_bytes is not None:
+                state.pinnable_bytes = pinnable_bytes
             for name, is_on in switches.items():
                 assert name in _SWITCHES, name
                 setattr(state, name, is_on)
@@ -78,6 +81,11 @@ class Machine:
         """The bytes that each process has now, with its contexts, by pid."""
         with self._state() as state:
             return state.usage(_chosen(state, uuid))
+
+    def pinned_bytes(self):
+        """The RAM that its processes have pinned now. It is no part of any card's memory."""
+        with self._state() as state:
+            return sum(holder.pinned_bytes for holder in state.holders[: state.holder_count])
 
     def high_water_bytes(self, uuid=None):
         """The most that was in use after any allocation, with contexts and foreign processes."""

@@ -20,7 +20,7 @@ class Gpu(Structure):
 
 
 class Holder(Structure):
-    _fields_ = (("uuid", c_char * 48), *_numbers("pid bytes contexts"))
+    _fields_ = (("uuid", c_char * 48), *_numbers("pid bytes contexts pinned_bytes"))
 
 
 class Failure(Structure):
@@ -29,7 +29,7 @@ class Failure(Structure):
 
 class State(Structure):
     _fields_ = (
-        *_numbers("mps in_container cuda_is_broken context_bytes power_w"),
+        *_numbers("mps in_container cuda_is_broken context_bytes power_w pinnable_bytes"),
         *_numbers("gpu_count foreign_count failure_count holder_count"),
         ("gpus", Gpu * 64),
         ("foreign", Holder * 64),

@@ -1,6 +1,6 @@
 """One task's account on a GPU: its blocks by thread and its allocations from the driver, under one limit."""
 
-from gpuflow.devices.account import AllocationTracker, PythonAccount
+from gpuflow.devices.account import AllocationTracker, PythonAccount, Tier
 from gpuflow.devices.driver.accounts import DriverAccount
 
 
@@ -23,6 +23,15 @@ class CudaAccount(PythonAccount):
     def driver_peak_bytes(self) -> int:
         """The peak as of the driver's allocations, the thread's blocks included."""
         return self._read("peak_bytes")
+
+    @property
+    def driver_overflow_bytes(self) -> int:
+        return driver.overflow_bytes if (driver := self.driver) else 0
+
+    @property
+    def was_refused(self) -> bool:
+        """By the driver meter, or for want of pinned RAM."""
+        return self.has_failed_to_overflow or bool(self._read("was_refused"))
 
     @property
     def used_driver_at_ns(self) -> int:
@@ -54,11 +63,6 @@ class CudaAccount(PythonAccount):
             if self.driver:
                 self.driver.page.limit_bytes = limit_bytes
 
-    def refuse_waits(self) -> None:
-        with self.tracker:
-            if self.driver:
-                self.driver.page.may_not_wait = True
-
     def note_pools_emptied(self) -> None:
         with self.tracker:
             if self.driver:
@@ -66,6 +70,7 @@ class CudaAccount(PythonAccount):
 
     def close(self) -> list[tuple[float, int]]:
         with self.tracker:  # the driver's page goes to another task, so it is written only under this lock
+            self.most_overflow_bytes = max(self.most_overflow_bytes, self._read("most_overflow_bytes"))
             driver, self.driver = self.driver, None
         if driver:
             driver.close()
@@ -77,7 +82,12 @@ class CudaAccount(PythonAccount):
     def _total_bytes(self) -> int:
         return self._live_bytes + self.driver_bytes
 
-    def _add(self, size_bytes: int) -> None:
-        super()._add(size_bytes)
-        if size_bytes > 0 and self.driver and self._live_bytes > self.driver.page.other_bytes:
+    def _total_overflow_bytes(self) -> int:
+        return self._overflow_bytes + self.driver_overflow_bytes
+
+    def _add(self, size_bytes: int, tier: Tier) -> None:
+        super()._add(size_bytes, tier)
+        if self.driver and tier is Tier.PINNED_RAM:
+            self.driver.page.other_overflow_bytes = self._overflow_bytes
+        elif size_bytes > 0 and self.driver and self._live_bytes > self.driver.page.other_bytes:
             self.driver.page.other_bytes = self._live_bytes

@@ -10,15 +10,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import cupy
 from cupy.cuda import memory, runtime
 
 from gpuflow.devices import faults
-from gpuflow.devices.account import AllocationTracker, PythonAccount
+from gpuflow.devices.account import AllocationTracker, PythonAccount, Tier
 from gpuflow.devices.contract import T
-from gpuflow.devices.cuda.rapids import Rmm
+from gpuflow.devices.cuda.rapids import Rmm, RmmBlock
 from gpuflow.devices.cuda.upstreams import Allocate, Upstreams
 from gpuflow.devices.driver.accounts import DriverMeter
 from gpuflow.devices.metering import UNLIMITED_BYTES, AccountMeter
@@ -27,15 +27,19 @@ from gpuflow.errors import DeviceError
 #: CUDA aligns blocks to this.
 _UNIT_BYTES = 512
 _charge_keys = itertools.count()
+#: cudaHostAllocPortable and cudaHostAllocMapped.
+_PINNED_FLAGS = 1 | 2
+
+_Take: TypeAlias = Callable[[int, Tier], Any]
 
 
 class ChargedBlock:
     """Owns an upstream block. Its death credits the account, from whichever thread."""
 
-    __slots__ = ("__weakref__", "pointer")
+    __slots__ = ("__weakref__", "pointer", "tier")
 
-    def __init__(self, pointer: Any) -> None:
-        self.pointer = pointer
+    def __init__(self, pointer: Any, tier: Tier) -> None:
+        self.pointer, self.tier = pointer, tier
 
 
 class _AllocatingThread(threading.local):
@@ -112,11 +116,13 @@ class Allocator:
         block = self._charged(upstream, is_rmm, size_bytes)
         return memory.MemoryPointer(memory.UnownedMemory(block.pointer.ptr, size_bytes, block, ordinal), 0)
 
-    def _charge_for_rmm(self, size_bytes: int, upstream: Allocate) -> tuple[Any, object]:
+    def _charge_for_rmm(self, size_bytes: int, upstream: Allocate) -> RmmBlock:
         if _thread.is_allocating or not (size_bytes and self.is_open):
-            return upstream(size_bytes), None
+            return RmmBlock(upstream(size_bytes))
         block = self._charged(upstream, True, size_bytes)
-        return block.pointer, block
+        if block.tier is Tier.PINNED_RAM:
+            return RmmBlock(block.pointer.ptr, block, has_overflowed=True)
+        return RmmBlock(block.pointer, block)
 
     def _charged(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> ChargedBlock:
         take = partial(self._take, upstream, is_rmm)
@@ -126,7 +132,9 @@ class Allocator:
             return _charge_slot(self._driver, take, size_bytes)
         return _charge_account(self._unattributed, take, size_bytes)
 
-    def _take(self, upstream: Allocate, is_rmm: bool, size_bytes: int) -> Any:
+    def _take(self, upstream: Allocate, is_rmm: bool, size_bytes: int, tier: Tier) -> Any:
+        if tier is Tier.PINNED_RAM:
+            return self._take_pinned(size_bytes)
         if driver := self._driver:
             # An RMM pool was made before any task ran, so it is unattributed, and what it grows by joins it there.
             payer = driver.bind_thread(driver.unattributed if is_rmm and self._rmm.has_pool else driver.upstream)
@@ -149,28 +157,42 @@ class Allocator:
             if driver:
                 driver.bind_thread(payer)
 
+    def _take_pinned(self, size_bytes: int) -> Any:
+        """Nothing caches it. Its death frees it, which waits for the kernels that are queued."""
+        if driver := self._driver:
+            payer = driver.bind_thread(driver.pinned_upstream)
+        try:
+            return memory.Memory(size_bytes) if driver else cupy.cuda.PinnedMemory(size_bytes, _PINNED_FLAGS)
+        except runtime.CUDARuntimeError as error:
+            if not faults.is_out_of_memory(error):
+                raise
+            raise memory.OutOfMemoryError(size_bytes, self.tracker.allocated_bytes) from None
+        finally:
+            if driver:
+                driver.bind_thread(payer)
 
-def _charge_account(account: PythonAccount, take: Allocate, size_bytes: int) -> ChargedBlock:
+
+def _charge_account(account: PythonAccount, take: _Take, size_bytes: int) -> ChargedBlock:
     charged_bytes = _rounded(size_bytes)
-    if not account.reserve(charged_bytes):
+    if (tier := account.reserve(charged_bytes)) is Tier.NOWHERE:
         raise memory.OutOfMemoryError(size_bytes, account.live_bytes, account.limit_bytes)
     try:
-        block = ChargedBlock(take(size_bytes))
+        block = ChargedBlock(take(size_bytes, tier), tier)
     except BaseException:
-        account.cancel(charged_bytes)
+        account.cancel(charged_bytes, tier)
         raise
-    account.confirm(block, charged_bytes)
+    account.confirm(block, charged_bytes, tier)
     return block
 
 
-def _charge_slot(driver: DriverMeter, take: Allocate, size_bytes: int) -> ChargedBlock:
+def _charge_slot(driver: DriverMeter, take: _Take, size_bytes: int) -> ChargedBlock:
     """The driver meter knows whose thread this is, and can hold it up."""
-    if not driver.charge(key := next(_charge_keys), _rounded(size_bytes)):
+    if (tier := driver.charge(key := next(_charge_keys), _rounded(size_bytes))) is Tier.NOWHERE:
         raise memory.OutOfMemoryError(size_bytes, driver.held_bytes())
-    block = ChargedBlock(None)
+    block = ChargedBlock(None, tier)
     credit = weakref.finalize(block, driver.credit, key)
     try:
-        block.pointer = take(size_bytes)
+        block.pointer = take(size_bytes, tier)
     except BaseException:
         credit()
         raise

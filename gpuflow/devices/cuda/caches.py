@@ -66,10 +66,6 @@ class StoredTensors:
         self._tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._kept: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
-    @property
-    def keeps_garbage(self) -> bool:
-        return any(tensor() is None for tensor, _ in list(self._kept.values()))
-
     def watch(self, tensor: Any) -> None:
         with self._lock:
             self._tensors[id(tensor)] = tensor
@@ -93,16 +89,12 @@ class Caches:
         self.tensors = StoredTensors()
 
     def release(self, effort: Effort = Effort.EVERYTHING) -> None:
-        waiting = [each.account for each in self._slot.running if each.account.waits_in_driver]
-        is_torch_locked = bool(waiting) and libraries.blocks_under_a_lock()
+        is_waiting = any(each.account.waits_in_driver for each in self._slot.running)
+        is_torch_locked = is_waiting and libraries.blocks_under_a_lock()
         if not is_torch_locked:
             self.tensors.let_go()
             if effort is Effort.EVERYTHING:
                 gc.collect()
-        elif effort is Effort.EVERYTHING and self.tensors.keeps_garbage:
-            # The room is wanted, and only the end of the wait can free it. The task then runs again.
-            for account in waiting:
-                account.refuse_waits()
         if not self._context.exists:
             return
         libraries.spare_graph_captures()

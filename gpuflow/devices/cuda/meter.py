@@ -54,7 +54,6 @@ class CudaMeter:
         self.tenant = Tenant(self._account, has_slot, is_placed)
         shared.tenants.add(self.tenant)
         self._one_request = threading.Lock()
-        self._was_refused = False
         self._capture = shared.kernels and shared.kernels.capture()
         self._host_peak_bytes: int | None = None
 
@@ -113,13 +112,15 @@ class CudaMeter:
             tenant.is_per_process,
             self._account.used_driver_at_ns,
         )
+        is_lower_bound = self._account.was_refused or tenant.is_uncertain
         measurement = self._by_thread.close()
         shared.tenants.discard(tenant)
         measurement.peak_bytes, measurement.is_per_process = peak_bytes, is_per_process
-        measurement.peak_is_lower_bound |= self._was_refused or tenant.is_uncertain
+        measurement.peak_is_lower_bound |= is_lower_bound
         if tenant.most_sampled_bytes:
             measurement.peak_method = SAMPLED_METHOD
-            measurement.overdrawn_bytes = max(measurement.overdrawn_bytes, peak_bytes - self.limit_bytes)
+            over_bytes = peak_bytes - measurement.overflow_bytes - self.limit_bytes
+            measurement.overdrawn_bytes = max(measurement.overdrawn_bytes, over_bytes)
         elif used_driver:
             measurement.peak_method = accounts.PEAK_METHOD
         if is_per_process:
@@ -199,13 +200,13 @@ class CudaMeter:
 
     def _release_own_caches(self) -> None:
         """What emptying a library's cache takes off the account shows that the task has used that cache."""
-        tenant, caches = self.tenant, self._shared.caches
-        if driver := self._account.driver:
+        tenant, account, caches = self.tenant, self._account, self._shared.caches
+        if driver := account.driver:
             driver.count_processes()  # writes off those that have ended
-        if self._account.used_driver_at_ns or tenant.most_sampled_bytes:
-            before_bytes = self._account.driver_bytes
+        if account.used_driver_at_ns or tenant.most_sampled_bytes:
+            before_bytes = account.driver_bytes + account.driver_overflow_bytes
             caches.release(Effort.LIBRARIES)
-            tenant.used_process_state |= self._account.driver_bytes < before_bytes
+            tenant.used_process_state |= account.driver_bytes + account.driver_overflow_bytes < before_bytes
             if tenant.is_per_process and self._shared.driver:
                 caches.release(Effort.POOLS)
 
@@ -222,7 +223,7 @@ class CudaMeter:
                 caches.plans.release()  # the caller looks again before it refuses
             return action
 
-    def _make_room_for_driver(self, size_bytes: int) -> bool:
+    def _make_room_for_driver(self, size_bytes: int) -> LimitAction:
         """In a thread of its own, while the one that allocates waits in the driver meter."""
         account, caches = self._account, self._shared.caches
         if is_torch_locked := libraries.blocks_under_a_lock():
@@ -231,15 +232,13 @@ class CudaMeter:
             caches.release(Effort.POOLS)
             account.note_pools_emptied()
             if not account.driver or (total_bytes := account.live_bytes + size_bytes) <= account.limit_bytes:
-                return True
+                return LimitAction.RETRY
             if self._by_thread.is_importing:  # whoever could grant the memory may need the module's import lock first
                 account.limit_driver(total_bytes)
-                return True
-            if self._gate(total_bytes) is LimitAction.RETRY:
-                return True
+                return LimitAction.RETRY
+            if (action := self._gate(total_bytes)) is not LimitAction.REFUSE:
+                return action
         if not is_torch_locked:
             gc.collect()
             caches.release(Effort.LIBRARIES)
-        has_room = account.live_bytes + size_bytes < total_bytes
-        self._was_refused |= not has_room
-        return has_room
+        return LimitAction.RETRY if account.live_bytes + size_bytes < total_bytes else LimitAction.REFUSE

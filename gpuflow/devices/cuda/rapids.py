@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 
@@ -24,9 +24,16 @@ MANAGED_MEMORY = (
 _MANAGED = frozenset({"ManagedMemoryResource", "SystemMemoryResource", "SamHeadroomMemoryResource"})
 _KEEPING_OR_LIMITING = frozenset({"PoolMemoryResource", "CudaAsyncMemoryResource", "LimitingResourceAdaptor"})
 
-#: Given a size and a function that allocates it, charges the calling thread. Returns what that function did, and an
-#: object whose death ends the charge.
-Charge: TypeAlias = Callable[[int, Callable[[int], Any]], tuple[Any, object]]
+
+class RmmBlock(NamedTuple):
+    address: int
+    #: Its death ends the charge, and frees a block that has overflowed.
+    charge: object = None
+    has_overflowed: bool = False
+
+
+#: Given a size and a function that allocates it, charges the calling thread.
+Charge: TypeAlias = Callable[[int, Callable[[int], Any]], RmmBlock]
 
 
 class _HookedResource:
@@ -36,11 +43,11 @@ class _HookedResource:
         self.chain = chain
         self.counted = rmm.mr.StatisticsResourceAdaptor(resource)
         self.mempool = _mempool_of(rmm, chain.get("CudaAsyncMemoryResource"))
-        self.charges: dict[int, object] = {}
+        self.charges: dict[int, RmmBlock] = {}
 
     def deallocate(self, address: int, size_bytes: int, stream: Any) -> None:
-        self.charges.pop(address, None)
-        self.counted.deallocate(address, size_bytes, stream)
+        if not self.charges.pop(address, RmmBlock(address)).has_overflowed:
+            self.counted.deallocate(address, size_bytes, stream)
 
 
 class Rmm:
@@ -48,7 +55,7 @@ class Rmm:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._charge: Charge = lambda size_bytes, allocate: (allocate(size_bytes), None)
+        self._charge: Charge = lambda size_bytes, allocate: RmmBlock(allocate(size_bytes))
         self._current: Any = None
         self._hooked: _HookedResource | None = None
         #: By the id of its callback resource, which a user may keep and set again.
@@ -131,9 +138,9 @@ class Rmm:
             trim(hooked.mempool)
 
     def _allocate_for_rmm(self, hooked: _HookedResource, size_bytes: int, stream: Any) -> int:
-        address, charge = self._charge(size_bytes, partial(hooked.counted.allocate, stream=stream))
-        hooked.charges[address] = charge
-        return int(address)
+        block = self._charge(size_bytes, partial(hooked.counted.allocate, stream=stream))
+        hooked.charges[block.address] = block
+        return int(block.address)
 
     def _let_go(self) -> None:
         """A pool keeps its memory for as long as anything refers to it."""

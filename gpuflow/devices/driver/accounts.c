@@ -19,8 +19,8 @@
 #define WORKING_ONE_IN 50
 
 struct account gpuflow_unattributed = {.limit_bytes = UNLIMITED_BYTES, .share_count = 1};
-/* A library may hold a lock around the allocation that the worker's event loop then needs. Nothing but a refusal ends
- * that, so one follows when the loop has neither beaten nor worked for this long. It beats every second. */
+/* A library may hold a lock around the allocation that the worker's event loop then needs. No answer can come then, so
+ * the block overflows when the loop has neither beaten nor worked for this long. It beats every second. */
 EXPORTED _Atomic int64_t gpuflow_silence_ns = 5 * SECOND_NS;
 /* In a worker, the account of the threads that have none of their own. NULL in any other process. */
 EXPORTED struct account *_Atomic gpuflow_slot;
@@ -31,7 +31,7 @@ static __thread struct account *thread_account;
 static _Atomic int64_t heartbeat_ns;
 static _Atomic clockid_t loop_clock;
 
-static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER, context_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct payer joined;
 static int joined_file = -1;
 
@@ -63,12 +63,16 @@ static void raise_to(_Atomic int64_t *value, int64_t least) {
 
 /* ---- Programs, and the processes that a task starts ---- */
 
+static void clear(struct share *share) {
+    share->reserved_bytes = share->held_bytes = share->overflow_bytes = share->context_bytes = 0;
+}
+
 /* The kernel drops the lock when this process ends or executes another program, however that comes about. */
 static struct share *take_share(struct account *account, int file) {
     for (int index = 1; index < MAX_SHARES; index++) {
         struct flock lock = {.l_type = F_WRLCK, .l_start = index, .l_len = 1};
         if (fcntl(file, F_SETLK, &lock) == 0) {
-            account->shares[index].reserved_bytes = account->shares[index].held_bytes = 0;
+            clear(&account->shares[index]);
             raise_to(&account->share_count, index + 1);
             return &account->shares[index];
         }
@@ -81,7 +85,7 @@ static void write_off_the_dead(struct account *account, int file, struct share *
     for (int index = 1; index < account->share_count; index++) {
         struct flock lock = {.l_type = F_WRLCK, .l_start = index, .l_len = 1};
         if (&account->shares[index] != own && fcntl(file, F_SETLK, &lock) == 0) {
-            account->shares[index].reserved_bytes = account->shares[index].held_bytes = 0;
+            clear(&account->shares[index]);
             lock.l_type = F_UNLCK;
             fcntl(file, F_SETLK, &lock);
         }
@@ -145,7 +149,7 @@ static struct payer joined_payer(void) {
 }
 
 static void start_afresh(void) {
-    join_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    join_lock = context_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     joined = (struct payer){0};
     gpuflow_slot = thread_account = NULL;
     heartbeat_ns = 0;
@@ -163,15 +167,14 @@ struct payer current_payer(void) {
 
 /* ---- Waiting ---- */
 
-/* The worker's Python code must run while a thread of its process waits. Some libraries allocate with the GIL held. */
-static void *release_gil(void) {
+void *release_gil(void) {
     int (*is_initialized)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
     int (*holds_gil)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
     void *(*save_thread)(void) = dlsym(RTLD_DEFAULT, "PyEval_SaveThread");
     return gpuflow_slot && is_initialized && is_initialized() && holds_gil() ? save_thread() : NULL;
 }
 
-static void restore_gil(void *thread_state) {
+void restore_gil(void *thread_state) {
     if (thread_state) ((void (*)(void *))dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"))(thread_state);
 }
 
@@ -201,60 +204,94 @@ static bool is_worker_stuck(struct sign_of_life *last) {
     return now.at_ns - last->at_ns > gpuflow_silence_ns;
 }
 
+enum wait_end { ANSWERED, WORKER_IS_STUCK, WORKER_IS_GONE };
+
 /* The thread does nothing until the answer, so that the worker judges a request that still stands. */
-static bool is_answered(struct account *account, int64_t size_bytes) {
+static enum wait_end ask(struct account *account, int64_t size_bytes) {
     int64_t answers = account->answers, rung_at_ns = 0;
     struct sign_of_life sign = {0};
     long pause_ns = SHORTEST_PAUSE_NS;
-    bool can_answer = !account->may_not_wait;
+    enum wait_end end = ANSWERED;
     void *thread_state = release_gil();
-    while (can_answer && account->answers == answers && !account->is_closed) {
+    while (end == ANSWERED && account->answers == answers && !account->is_closed) {
         /* Those who wait share one request, which another takes back as it leaves. */
         if (account->request_bytes < size_bytes || now_ns() - rung_at_ns > gpuflow_silence_ns / 5) {
             raise_to(&account->request_bytes, size_bytes);
             if (account->answers != answers) break;
             rung_at_ns = now_ns();
-            can_answer = ring(account) && !is_worker_stuck(&sign);
+            end = !ring(account) ? WORKER_IS_GONE : is_worker_stuck(&sign) ? WORKER_IS_STUCK : ANSWERED;
         }
         nanosleep(&(struct timespec){.tv_nsec = pause_ns}, NULL);
         if (pause_ns < LONGEST_PAUSE_NS) pause_ns += pause_ns / 4;
-        if (account->may_not_wait) can_answer = false;
     }
     atomic_compare_exchange_strong(&account->request_bytes, &size_bytes, 0);
     restore_gil(thread_state);
-    return can_answer;
+    return end;
 }
 
-static int64_t used_bytes(const struct account *account) {
-    int64_t total_bytes = account->other_bytes;
-    for (int index = 0; index < account->share_count; index++) total_bytes += account->shares[index].reserved_bytes;
-    return total_bytes;
+#define SUM(account, field) \
+    ({ \
+        int64_t sum = 0; \
+        for (int index = 0; index < (account)->share_count; index++) sum += (account)->shares[index].field; \
+        sum; \
+    })
+
+static int64_t room_bytes(const struct account *account) {
+    return account->limit_bytes - account->other_bytes - SUM(account, reserved_bytes) - SUM(account, context_bytes);
 }
 
-static bool try_to_reserve(struct payer payer, int64_t size_bytes) {
-    if (used_bytes(payer.account) + size_bytes > payer.account->limit_bytes) return false;
+static bool try_to_add(struct account *account, _Atomic int64_t *count_bytes, int64_t size_bytes) {
+    if (room_bytes(account) < size_bytes) return false;
     /* Of two that pass the first test at once, at least one fails the second. */
-    payer.share->reserved_bytes += size_bytes;
-    if (used_bytes(payer.account) <= payer.account->limit_bytes) return true;
-    payer.share->reserved_bytes -= size_bytes;
+    *count_bytes += size_bytes;
+    if (room_bytes(account) >= 0) return true;
+    *count_bytes -= size_bytes;
     return false;
 }
 
-bool reserve(struct payer payer, int64_t size_bytes) {
-    struct account *account = payer.account;
-    if (size_bytes < 0 || size_bytes > UNLIMITED_BYTES / 2) return false; /* no device is that large */
-    while (!try_to_reserve(payer, size_bytes)) {
+/* Adds to one of a share's counts once there is room, unless the answer is another tier. */
+static enum tier wait_to_add(struct account *account, _Atomic int64_t *count_bytes, int64_t size_bytes) {
+    while (!try_to_add(account, count_bytes, size_bytes)) {
         gpuflow_trim_pools();
-        if (!is_answered(account, size_bytes)) return false;
-        if (account->refused_bytes && size_bytes >= account->refused_bytes) return false;
+        enum wait_end end = ask(account, size_bytes);
+        if (end == WORKER_IS_STUCK) return PINNED_RAM;
+        if (end == WORKER_IS_GONE || (account->refused_bytes && size_bytes >= account->refused_bytes)) {
+            account->was_refused = true;
+            return NOWHERE;
+        }
+        if (atomic_compare_exchange_strong(&account->may_overflow_bytes, &(int64_t){size_bytes}, 0)) return PINNED_RAM;
     }
-    return true;
+    return DEVICE;
 }
 
-void confirm(struct payer payer, int64_t size_bytes) {
+bool reserve_context(struct payer payer) {
     struct account *account = payer.account;
-    payer.share->held_bytes += size_bytes;
-    raise_to(&account->peak_bytes, used_bytes(account));
+    int64_t size_bytes = account->context_bytes;
+    if (!size_bytes || payer.share == account->shares) return true;
+    pthread_mutex_lock(&context_lock);
+    _Atomic int64_t *paid_bytes = &payer.share->context_bytes;
+    enum tier tier = *paid_bytes ? DEVICE : wait_to_add(account, paid_bytes, size_bytes);
+    if (tier == PINNED_RAM) *paid_bytes = size_bytes; /* a context has no other tier, so it passes the limit */
+    raise_to(&account->most_context_bytes, SUM(account, context_bytes));
+    pthread_mutex_unlock(&context_lock);
+    return tier != NOWHERE;
+}
+
+enum tier reserve(struct payer payer, int64_t size_bytes) {
+    if (size_bytes < 0 || size_bytes > UNLIMITED_BYTES / 2) return NOWHERE; /* no device is that large */
+    if (payer.account->always_overflows) return PINNED_RAM;
+    /* Its context may have been made in a way that is not metered. */
+    if (!reserve_context(payer)) return NOWHERE;
+    return wait_to_add(payer.account, &payer.share->reserved_bytes, size_bytes);
+}
+
+void note_allocation(struct payer payer) {
+    struct account *account = payer.account;
+    int64_t device_bytes = account->other_bytes + SUM(account, reserved_bytes);
+    int64_t overflow_bytes = account->other_overflow_bytes + SUM(account, overflow_bytes);
+    raise_to(&account->most_overflow_bytes, overflow_bytes);
+    raise_to(&account->peak_bytes, device_bytes + overflow_bytes);
+    raise_to(&account->device_peak_bytes, device_bytes);
     account->allocated_at_ns = now_ns();
     if (account != thread_account) account->has_helpers = true;
 }
@@ -262,15 +299,15 @@ void confirm(struct payer payer, int64_t size_bytes) {
 void ask_for_caches(struct payer payer) {
     gpuflow_trim_pools();
     /* The worker empties them before it looks at any request. */
-    if (payer.account->bell[0]) is_answered(payer.account, 1);
+    if (payer.account->bell[0]) ask(payer.account, 1);
 }
 
-/* For blocks that the worker's Python code carves out of a pool on behalf of a thread that has no account. */
-EXPORTED bool gpuflow_charge(uint64_t key, int64_t size_bytes) {
+/* For blocks that the worker's Python code takes on behalf of a thread that has no account. */
+EXPORTED enum tier gpuflow_charge(uint64_t key, int64_t size_bytes) {
     struct payer payer = current_payer();
-    if (!reserve(payer, size_bytes)) return false;
-    record_block(SUBALLOCATED, key, size_bytes, payer, NULL);
-    return true;
+    enum tier tier = reserve(payer, size_bytes);
+    if (tier != NOWHERE) record_block((struct block){SUBALLOCATED, key, size_bytes, payer, tier, .references = 1});
+    return tier;
 }
 
 EXPORTED void gpuflow_credit(uint64_t key) { end_free(begin_free(SUBALLOCATED, key), true); }

@@ -7,8 +7,10 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Self
+from typing import Self, TypeAlias
 
+from gpuflow.devices.account import Tier
+from gpuflow.devices.contract import LimitAction
 from gpuflow.devices.metering import UNLIMITED_BYTES
 
 PEAK_METHOD = "driver_meter"
@@ -16,16 +18,22 @@ PEAK_METHOD = "driver_meter"
 ACCOUNT_VARIABLE = "GPUFLOW_ACCOUNT"
 
 # As in meter.h.
-PAGE_FORMAT = int.from_bytes(b"gpuflow2", "little")
+PAGE_FORMAT = int.from_bytes(b"gpuflow3", "little")
 _MAX_SHARES = 240
 _NUMBERS = (
-    "format limit_bytes other_bytes answers refused_bytes is_closed may_not_wait "
-    "peak_bytes request_bytes allocated_at_ns has_helpers share_count"
+    "format limit_bytes other_bytes other_overflow_bytes context_bytes answers refused_bytes may_overflow_bytes "
+    "always_overflows is_closed peak_bytes device_peak_bytes most_overflow_bytes most_context_bytes was_refused "
+    "request_bytes allocated_at_ns has_helpers share_count"
 )
+#: They outlast an attempt.
+_LASTING_NUMBERS = ("format", "answers", "share_count")
+
+#: Called in a thread of its own with the size of an allocation that waits. It never answers with an overdraft.
+MakeRoom: TypeAlias = Callable[[int], LimitAction]
 
 
 class _Share(ctypes.Structure):
-    _fields_ = (("reserved_bytes", ctypes.c_int64), ("held_bytes", ctypes.c_int64))
+    _fields_ = tuple((f"{name}_bytes", ctypes.c_int64) for name in ("reserved", "held", "overflow", "context"))
 
 
 class Page(ctypes.Structure):
@@ -52,21 +60,23 @@ class DriverAccount:
         self.address = _lasting_address(self.page)
         self.path = path_of(self.file)
         self._own = self.page.shares[0]
-        self._make_room: Callable[[int], bool] = lambda _: True
+        self._make_room: MakeRoom = lambda _: LimitAction.RETRY
         self._answering = threading.Lock()
         #: A record lock is the process's, so it does not keep this one's threads apart.
         self._counting = threading.Lock()
 
     @classmethod
-    def open(cls, limit_bytes: int, make_room: Callable[[int], bool]) -> Self:
-        """`make_room` is called in a thread of its own with the size of an allocation that waits. False refuses it."""
+    def open(cls, limit_bytes: int, make_room: MakeRoom, *, context_bytes: int = 0) -> Self:
+        """Any other process than this must find room for `context_bytes` before it makes a CUDA context."""
         with _lock:
             account = next((each for each in _closed if each._is_idle()), None) or cls()
             _closed.discard(account)
             page = account.page
-            page.peak_bytes = page.other_bytes = page.request_bytes = page.refused_bytes = 0
-            page.allocated_at_ns = page.has_helpers = page.may_not_wait = page.is_closed = 0
-            page.limit_bytes, page.share_count, account._make_room = limit_bytes, 1, make_room
+            for name in _NUMBERS.split():
+                if name not in _LASTING_NUMBERS:
+                    setattr(page, name, 0)
+            page.limit_bytes, page.context_bytes, page.share_count = limit_bytes, context_bytes, 1
+            account._make_room = make_room
             _open.add(account)
         return account  # type: ignore[return-value]
 
@@ -74,8 +84,8 @@ class DriverAccount:
         """What this process holds for it becomes unattributed, and whatever still allocates has no limit."""
         self.page.limit_bytes, self.page.refused_bytes, self.page.is_closed = UNLIMITED_BYTES, 0, True
         self.page.answers += 1
-        self._make_room = lambda _: True
-        if self._own.reserved_bytes and (meter := loaded_meter()):
+        self._make_room = lambda _: LimitAction.RETRY
+        if self._holds_memory() and (meter := loaded_meter()):
             meter.disown(self.address)
         with _lock:
             _open.discard(self)
@@ -83,9 +93,16 @@ class DriverAccount:
 
     @property
     def used_bytes(self) -> int:
-        if (count := self.page.share_count) == 1:
-            return int(self._own.reserved_bytes)
-        return sum(share.reserved_bytes for share in self.page.shares[:count])
+        """On the device, without contexts."""
+        return self._sum("reserved_bytes")
+
+    @property
+    def overflow_bytes(self) -> int:
+        return self._sum("overflow_bytes")
+
+    @property
+    def context_bytes(self) -> int:
+        return self._sum("context_bytes")
 
     def held_elsewhere_bytes(self) -> int:
         """By other processes than this."""
@@ -101,22 +118,33 @@ class DriverAccount:
                 except OSError:
                     alive += 1
                     continue
-                self.page.shares[index].reserved_bytes = self.page.shares[index].held_bytes = 0
+                self.page.shares[index] = _Share()
                 fcntl.lockf(self.file, fcntl.LOCK_UN, 1, index)
         return alive
 
+    def _sum(self, field: str) -> int:
+        if (count := self.page.share_count) == 1:
+            return int(getattr(self._own, field))
+        return sum(getattr(share, field) for share in self.page.shares[:count])
+
+    def _holds_memory(self) -> bool:
+        return bool(self._own.reserved_bytes or self._own.overflow_bytes)
+
     def _is_idle(self) -> bool:
-        return not (self._answering.locked() or self.count_processes() or self._own.reserved_bytes)
+        return not (self._answering.locked() or self.count_processes() or self._holds_memory())
 
     def _answer(self) -> None:
         page = self.page
         while page.request_bytes and not page.is_closed and self._answering.acquire(blocking=False):
-            size_bytes, has_room = page.request_bytes, False
+            size_bytes, action = page.request_bytes, LimitAction.REFUSE
             try:
                 self.count_processes()
-                has_room = not size_bytes or self._make_room(size_bytes)
+                action = self._make_room(size_bytes) if size_bytes else LimitAction.RETRY
             finally:
-                page.refused_bytes = 0 if has_room or page.is_closed else size_bytes
+                if page.is_closed:
+                    action = LimitAction.RETRY
+                page.refused_bytes = size_bytes if action is LimitAction.REFUSE else 0
+                page.may_overflow_bytes = size_bytes if action is LimitAction.OVERFLOW else 0
                 page.answers += 1  # first, or those who wait would take the request for lost and make it again
                 page.request_bytes = 0
                 self._answering.release()
@@ -167,7 +195,7 @@ class DriverMeter:
         #: the previous one. It keeps the GIL, which would take longer to win back than the call takes.
         self.bind_thread = ctypes.PYFUNCTYPE(address, address)(("gpuflow_bind_thread", library))
         self.disown = function("disown", None, address)
-        self.charge = function("charge", ctypes.c_bool, number, number)
+        self._charge = function("charge", ctypes.c_int, number, number)
         self.credit = function("credit", None, number)
         self.held_bytes = function("held_bytes", number)
         self.trim_pools = function("trim_pools", None)
@@ -181,6 +209,12 @@ class DriverMeter:
         self.unattributed = ctypes.addressof(self._unattributed)
         #: For the pools from which the meter by thread draws, which charges their blocks itself.
         self.upstream = _lasting_address(Page(limit_bytes=UNLIMITED_BYTES, share_count=1))
+        #: For the pinned RAM that it draws on, so that this too passes for device memory.
+        self.pinned_upstream = _lasting_address(Page(always_overflows=True, share_count=1))
+
+    def charge(self, key: int, size_bytes: int) -> Tier:
+        """Charge a block to whoever pays for the calling thread, until `credit`. It may wait at their limit."""
+        return Tier(self._charge(key, size_bytes))
 
     def unattributed_bytes(self) -> int:
         return int(self._unattributed.shares[0].held_bytes)

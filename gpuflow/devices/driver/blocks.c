@@ -6,18 +6,6 @@
 
 #include "meter.h"
 
-struct block {
-    enum block_kind kind;
-    uint64_t key;
-    int64_t size_bytes;
-    struct payer payer;
-    void *context;
-    /* Of a physical block, its handles and mappings. Of a mapping, the handle that it maps. */
-    int64_t references;
-    uint64_t handle;
-    struct block *previous, *next;
-};
-
 _Atomic int64_t direct_bytes;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -25,28 +13,49 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *tree;
 static struct block *list;
 
-static int compare(const void *left, const void *right) {
-    const struct block *a = left, *b = right;
-    return a->kind != b->kind ? (int)a->kind - (int)b->kind : (a->key > b->key) - (a->key < b->key);
+/* How many blocks have overflowed. While there are none, a question about a pointer takes no lock. */
+static _Atomic int64_t overflow_count;
+
+/* Keys are addresses, handles or serial numbers, and only those of one sort can be compared. */
+static int key_sort(const struct block *block) {
+    return block->kind == PHYSICAL || block->kind == SUBALLOCATED ? block->kind : PLAIN;
 }
 
-/* The driver's two ways to free each take either kind of pointer, so STREAM_ORDERED finds a plain block too. */
+static uint64_t end_key(const struct block *block) {
+    return block->key + (key_sort(block) == PLAIN && block->size_bytes ? block->size_bytes : 1);
+}
+
+/* Blocks that overlap are equal, so that any address in a block finds it. */
+static int compare(const void *left, const void *right) {
+    const struct block *a = left, *b = right;
+    return key_sort(a) != key_sort(b) ? key_sort(a) - key_sort(b) : (a->key >= end_key(b)) - (b->key >= end_key(a));
+}
+
+static struct block *overlapping(const struct block *block) {
+    struct block **found = tfind(block, &tree, compare);
+    return found ? *found : NULL;
+}
+
 static struct block *find(enum block_kind kind, uint64_t key) {
-    struct block **found = tfind(&(struct block){.kind = kind, .key = key}, &tree, compare);
-    return found ? *found : kind == STREAM_ORDERED ? find(PLAIN, key) : NULL;
+    return overlapping(&(struct block){.kind = kind, .key = key});
 }
 
 static void unlist(struct block *block) {
     tdelete(block, &tree, compare);
+    overflow_count -= block->tier == PINNED_RAM;
     *(block->previous ? &block->previous->next : &list) = block->next;
     if (block->next) block->next->previous = block->previous;
 }
 
 static void add(const struct block *block, int64_t reserved_bytes, int64_t held_bytes) {
     if (block->kind == MAPPING) return;
+    if (block->tier == PINNED_RAM) {
+        block->payer.share->overflow_bytes += reserved_bytes;
+        return;
+    }
     block->payer.share->reserved_bytes += reserved_bytes;
     block->payer.share->held_bytes += held_bytes;
-    if (block->kind == PLAIN || block->kind == PHYSICAL) direct_bytes += held_bytes;
+    if (block->kind != STREAM_ORDERED && block->kind != SUBALLOCATED) direct_bytes += held_bytes;
 }
 
 static void drop(struct block *block) {
@@ -57,9 +66,9 @@ static void drop(struct block *block) {
 
 static void enlist(struct block *block) {
     /* The driver gives out no key twice, so one that is still here was freed in a way that is not metered. */
-    struct block *stale = find(block->kind, block->key);
-    if (stale) drop(stale);
+    for (struct block *stale; (stale = overlapping(block));) drop(stale);
     tsearch(block, &tree, compare);
+    overflow_count += block->tier == PINNED_RAM;
     block->previous = NULL;
     if ((block->next = list)) list->previous = block;
     list = block;
@@ -78,23 +87,24 @@ static void disown(struct block *block) {
     add(&owed, -block->size_bytes, -block->size_bytes);
 }
 
-void record_block(enum block_kind kind, uint64_t key, int64_t size_bytes, struct payer payer, void *context) {
-    struct block *block = copy_of((struct block){kind, key, size_bytes, payer, context, .references = 1});
+void record_block(struct block fields) {
+    struct block *block = copy_of(fields);
     if (!block) {
-        payer.share->reserved_bytes -= size_bytes;
+        if (fields.tier == DEVICE) fields.payer.share->reserved_bytes -= fields.size_bytes;
         return;
     }
     pthread_mutex_lock(&lock);
     enlist(block);
-    confirm(payer, size_bytes);
-    if (kind == PLAIN || kind == PHYSICAL) direct_bytes += size_bytes;
-    if (payer.account->is_closed) disown(block);
+    add(block, block->tier == DEVICE ? 0 : block->size_bytes, block->size_bytes);
+    note_allocation(block->payer);
+    if (block->payer.account->is_closed) disown(block);
     pthread_mutex_unlock(&lock);
 }
 
 struct block *begin_free(enum block_kind kind, uint64_t key) {
     pthread_mutex_lock(&lock);
     struct block *block = find(kind, key);
+    if (block && (block->key != key || block->kind == MAPPING)) block = NULL;
     if (block) {
         unlist(block);
         add(block, 0, -block->size_bytes);
@@ -114,6 +124,17 @@ void end_free(struct block *block, bool was_freed) {
     enlist(block);
     add(block, 0, block->size_bytes);
     pthread_mutex_unlock(&lock);
+}
+
+bool has_overflowed(uint64_t address, enum block_kind *kind) {
+    if (!overflow_count) return false;
+    pthread_mutex_lock(&lock);
+    struct block *block = find(PLAIN, address);
+    if (block && block->kind == MAPPING) block = find(PHYSICAL, block->handle);
+    bool has = block && block->tier == PINNED_RAM;
+    if (has) *kind = block->kind;
+    pthread_mutex_unlock(&lock);
+    return has;
 }
 
 static void add_references(uint64_t handle, int count) {
@@ -147,6 +168,7 @@ void release_mappings(uint64_t address, int64_t size_bytes) {
     pthread_mutex_lock(&lock);
     struct block *mapping;
     for (uint64_t at = address; at < address + size_bytes && (mapping = find(MAPPING, at));) {
+        if (mapping->kind != MAPPING) break;
         at += mapping->size_bytes;
         add_references(mapping->handle, -1);
         drop(mapping);
@@ -174,5 +196,6 @@ void gpuflow_disown(struct account *account) {
 void forget_blocks(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     tree = list = NULL;
-    direct_bytes = gpuflow_unattributed.shares->reserved_bytes = gpuflow_unattributed.shares->held_bytes = 0;
+    direct_bytes = overflow_count = 0;
+    gpuflow_unattributed.shares[0] = (struct share){0};
 }

@@ -4,17 +4,10 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "meter.h"
+#include "driver.h"
 
 /* As in cuda.h. */
-typedef int result;
-typedef uint64_t pointer;
-enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
-enum { LOCATION_DEVICE = 1, POOL_RESERVED_BYTES = 5, PER_THREAD_STREAM = 2, CAPTURE_RELAXED = 2 };
-/* How CUmemAllocationProp and CUmemPoolProps both begin. */
-struct allocation_properties {
-    int type, handle_types, location_type, location_id;
-};
+enum { POOL_RESERVED_BYTES = 5, PER_THREAD_STREAM = 2 };
 
 /* Rows are padded to the texture alignment, which is this on every current card. */
 #define PITCH_BYTES 512
@@ -26,18 +19,10 @@ EXPORTED _Atomic int gpuflow_device;
 
 static result not_supported(void) { return NOT_SUPPORTED; }
 
-static void *find_in_driver(const char *name) {
+void *find_in_driver(const char *name) {
     void *function = dlsym(dlopen(DRIVER_LINK, RTLD_NOW | RTLD_NOLOAD), name);
     return function ? function : (void *)not_supported;
 }
-
-/* Calls the real driver. */
-#define DRIVER(name, type, ...) \
-    ({ \
-        static void *_Atomic drivers_own; \
-        if (!drivers_own) drivers_own = find_in_driver(#name); \
-        ((result(*) type)drivers_own)(__VA_ARGS__); \
-    })
 
 static bool is_on_metered_device(void) {
     int device;
@@ -48,53 +33,58 @@ static bool is_metered_location(const struct allocation_properties *where) {
     return where && where->location_type == LOCATION_DEVICE && where->location_id == gpuflow_device;
 }
 
-static void *current_context(void) {
-    void *context = NULL;
-    DRIVER(cuCtxGetCurrent, (void **), &context);
-    return context;
-}
-
-/* The body of a function that allocates. A full card may only be full of caches, so it gets a second try. */
-#define ALLOCATE(is_metered, kind, size, key, call) \
-    if (!(is_metered)) return call; \
+/* The body of a function that allocates, by the first call on the device and by the second in pinned RAM. A full card
+ * may only be full of caches, so it gets a second try. */
+#define ALLOCATE(is_metered, kind, size, key, context, on_device, can_overflow, in_ram) \
+    if (!(is_metered)) return on_device; \
     struct payer payer = current_payer(); \
-    result status; \
+    enum tier tier; \
     for (bool is_first = true;; is_first = false) { \
-        if (!reserve(payer, size)) return OUT_OF_MEMORY; \
-        if ((status = call) == SUCCESS) break; \
+        if ((tier = reserve(payer, size)) == PINNED_RAM && !(can_overflow)) { \
+            payer.share->reserved_bytes += size; /* an overdraft */ \
+            tier = DEVICE; \
+        } \
+        result status = tier == DEVICE ? (on_device) : tier == PINNED_RAM ? (in_ram) : OUT_OF_MEMORY; \
+        if (status == SUCCESS) break; \
+        if (tier == PINNED_RAM) payer.account->was_refused = true; \
+        if (tier != DEVICE) return status; \
         payer.share->reserved_bytes -= size; \
         if (status != OUT_OF_MEMORY || !is_first) return status; \
         ask_for_caches(payer); \
     } \
-    record_block(kind, key, size, payer, kind == PLAIN ? current_context() : NULL); \
+    record_block((struct block){kind, key, size, payer, tier, context, .references = 1}); \
     return SUCCESS
 
-#define FREE(address, call) \
-    struct block *block = begin_free(STREAM_ORDERED, address); \
-    result status = call; \
+#define ALLOCATE_IN_CONTEXT(kind, size, on_device) \
+    ALLOCATE(size && is_on_metered_device(), kind, size, *address, current_context(), on_device, true, \
+             allocate_pinned(address, size, NULL))
+
+/* The driver's two ways to free each take any kind of pointer. */
+#define FREE(on_device, in_ram) \
+    struct block *block = begin_free(PLAIN, address); \
+    result status = block && block->tier == PINNED_RAM ? (in_ram) : (on_device); \
     end_free(block, status == SUCCESS); \
     return status
 
 /* ---- Plain memory ---- */
 
 EXPORTED result cuMemAlloc_v2(pointer *address, size_t size) {
-    ALLOCATE(size && is_on_metered_device(), PLAIN, size, *address,
-             DRIVER(cuMemAlloc_v2, (pointer *, size_t), address, size));
+    ALLOCATE_IN_CONTEXT(PLAIN, size, DRIVER(cuMemAlloc_v2, (pointer *, size_t), address, size));
 }
 
 EXPORTED result cuMemAllocManaged(pointer *address, size_t size, unsigned flags) {
-    ALLOCATE(size && is_on_metered_device(), PLAIN, size, *address,
-             DRIVER(cuMemAllocManaged, (pointer *, size_t, unsigned), address, size, flags));
+    ALLOCATE_IN_CONTEXT(MANAGED, size, DRIVER(cuMemAllocManaged, (pointer *, size_t, unsigned), address, size, flags));
 }
 
 EXPORTED result cuMemAllocPitch_v2(pointer *address, size_t *pitch, size_t width, size_t height, unsigned element) {
-    size_t size = (width + PITCH_BYTES - 1) / PITCH_BYTES * PITCH_BYTES * height;
-    ALLOCATE(size && is_on_metered_device(), PLAIN, size, *address,
-             DRIVER(cuMemAllocPitch_v2, (pointer *, size_t *, size_t, size_t, unsigned), address, pitch, width, height,
-                    element));
+    size_t row_size = (width + PITCH_BYTES - 1) / PITCH_BYTES * PITCH_BYTES, size = row_size * height;
+    if (pitch) *pitch = row_size;
+    ALLOCATE_IN_CONTEXT(PLAIN, size,
+                        DRIVER(cuMemAllocPitch_v2, (pointer *, size_t *, size_t, size_t, unsigned), address, pitch,
+                               width, height, element));
 }
 
-EXPORTED result cuMemFree_v2(pointer address) { FREE(address, DRIVER(cuMemFree_v2, (pointer), address)); }
+EXPORTED result cuMemFree_v2(pointer address) { FREE(DRIVER(cuMemFree_v2, (pointer), address), free_pinned(block)); }
 
 /* ---- Stream-ordered memory. An account pays for what it asks, and what a pool keeps beyond that is a cache. ---- */
 
@@ -138,22 +128,40 @@ EXPORTED result cuMemPoolCreate(void **handle, const struct allocation_propertie
     return status;
 }
 
-#define STREAM_ORDERED_FUNCTIONS(suffix) \
+static bool is_capturing(void *stream) {
+    int status = 0;
+    return DRIVER(cuStreamIsCapturing, (void *, int *), stream, &status) == SUCCESS && status;
+}
+
+static void *context_of(void *stream) {
+    void *context = NULL;
+    DRIVER(cuStreamGetCtx, (void *, void **), stream, &context);
+    return context;
+}
+
+/* While its stream is captured, an allocation only adds a node to the graph, which RAM cannot stand in for. */
+#define ALLOCATE_IN_STREAM(pool, stream, on_device) \
+    ALLOCATE(size && note_pool(pool), STREAM_ORDERED, size, *address, tier == DEVICE ? NULL : context_of(stream), \
+             on_device, !is_capturing(stream), allocate_pinned(address, size, context_of(stream)))
+
+/* `null_stream` is the handle of the stream that these functions take NULL for. */
+#define STREAM_ORDERED_FUNCTIONS(suffix, null_stream) \
     EXPORTED result cuMemAllocAsync##suffix(pointer *address, size_t size, void *stream) { \
-        ALLOCATE(size && note_pool(NULL), STREAM_ORDERED, size, *address, \
-                 DRIVER(cuMemAllocAsync##suffix, (pointer *, size_t, void *), address, size, stream)); \
+        ALLOCATE_IN_STREAM(NULL, stream ?: null_stream, \
+                           DRIVER(cuMemAllocAsync##suffix, (pointer *, size_t, void *), address, size, stream)); \
     } \
     EXPORTED result cuMemAllocFromPoolAsync##suffix(pointer *address, size_t size, void *pool, void *stream) { \
-        ALLOCATE(size && note_pool(pool), STREAM_ORDERED, size, *address, \
-                 DRIVER(cuMemAllocFromPoolAsync##suffix, (pointer *, size_t, void *, void *), address, size, pool, \
-                        stream)); \
+        ALLOCATE_IN_STREAM(pool, stream ?: null_stream, \
+                           DRIVER(cuMemAllocFromPoolAsync##suffix, (pointer *, size_t, void *, void *), address, \
+                                  size, pool, stream)); \
     } \
     EXPORTED result cuMemFreeAsync##suffix(pointer address, void *stream) { \
-        FREE(address, DRIVER(cuMemFreeAsync##suffix, (pointer, void *), address, stream)); \
+        FREE(DRIVER(cuMemFreeAsync##suffix, (pointer, void *), address, stream), \
+             free_pinned_after(block, stream ?: null_stream)); \
     }
 
-STREAM_ORDERED_FUNCTIONS()
-STREAM_ORDERED_FUNCTIONS(_ptsz)
+STREAM_ORDERED_FUNCTIONS(, (void *)1)
+STREAM_ORDERED_FUNCTIONS(_ptsz, (void *)2)
 
 EXPORTED result cuMemPoolDestroy(void *handle) {
     pthread_mutex_lock(&pools_lock);
@@ -166,12 +174,6 @@ EXPORTED result cuMemPoolDestroy(void *handle) {
     }
     pthread_mutex_unlock(&pools_lock);
     return status;
-}
-
-/* In any other mode than the relaxed one, even reading a pool's size spoils a graph that some thread is capturing. */
-static int exchange_capture_mode(int mode) {
-    DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
-    return mode;
 }
 
 void gpuflow_trim_pools(void) {
@@ -204,8 +206,9 @@ EXPORTED int64_t gpuflow_held_bytes(void) {
 /* ---- Virtual memory ---- */
 
 EXPORTED result cuMemCreate(uint64_t *handle, size_t size, const struct allocation_properties *where, uint64_t flags) {
-    ALLOCATE(size && is_metered_location(where), PHYSICAL, size, *handle,
-             DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, where, flags));
+    ALLOCATE(size && is_metered_location(where), PHYSICAL, size, *handle, NULL,
+             DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, where, flags), true,
+             create_pinned(handle, size, where, flags));
 }
 
 EXPORTED result cuMemRetainAllocationHandle(uint64_t *handle, void *address) {
@@ -232,7 +235,27 @@ EXPORTED result cuMemUnmap(pointer address, size_t size) {
     return DRIVER(cuMemUnmap, (pointer, size_t), address, size);
 }
 
-/* ---- A context's end frees its plain blocks ---- */
+/* ---- Contexts. A program pays for its own before it is made, and a context's end frees its plain blocks. ---- */
+
+#define CREATE_CONTEXT(name, type, ...) \
+    if (device == gpuflow_device && !reserve_context(current_payer())) return OUT_OF_MEMORY; \
+    return DRIVER(name, type, __VA_ARGS__)
+
+EXPORTED result cuDevicePrimaryCtxRetain(void **context, int device) {
+    CREATE_CONTEXT(cuDevicePrimaryCtxRetain, (void **, int), context, device);
+}
+
+EXPORTED result cuCtxCreate_v2(void **context, unsigned flags, int device) {
+    CREATE_CONTEXT(cuCtxCreate_v2, (void **, unsigned, int), context, flags, device);
+}
+
+EXPORTED result cuCtxCreate_v3(void **context, void *affinities, int count, unsigned flags, int device) {
+    CREATE_CONTEXT(cuCtxCreate_v3, (void **, void *, int, unsigned, int), context, affinities, count, flags, device);
+}
+
+EXPORTED result cuCtxCreate_v4(void **context, void *parameters, unsigned flags, int device) {
+    CREATE_CONTEXT(cuCtxCreate_v4, (void **, void *, unsigned, int), context, parameters, flags, device);
+}
 
 EXPORTED result cuCtxDestroy_v2(void *context) {
     result status = DRIVER(cuCtxDestroy_v2, (void *), context);
@@ -249,8 +272,7 @@ static bool has_primary_context(int device) {
 
 static void *primary_context(int device) {
     void *context = NULL;
-    if (direct_bytes && has_primary_context(device) &&
-        DRIVER(cuDevicePrimaryCtxRetain, (void **, int), &context, device) == SUCCESS)
+    if (has_primary_context(device) && DRIVER(cuDevicePrimaryCtxRetain, (void **, int), &context, device) == SUCCESS)
         DRIVER(cuDevicePrimaryCtxRelease_v2, (int), device);
     return context;
 }
@@ -295,6 +317,18 @@ static const struct {
     {"cuMemMap", 10020, cuMemMap, NULL},
     {"cuMemRelease", 10020, cuMemRelease, NULL},
     {"cuMemUnmap", 10020, cuMemUnmap, NULL},
+    {"cuPointerGetAttribute", 4000, cuPointerGetAttribute, NULL},
+    {"cuPointerGetAttributes", 7000, cuPointerGetAttributes, NULL},
+    {"cuMemAdvise", 12020, cuMemAdvise_v2, NULL},
+    {"cuMemAdvise", 8000, cuMemAdvise, NULL},
+    {"cuMemPrefetchAsync", 12020, cuMemPrefetchAsync_v2, cuMemPrefetchAsync_v2_ptsz},
+    {"cuMemPrefetchAsync", 8000, cuMemPrefetchAsync, cuMemPrefetchAsync_ptsz},
+    {"cuStreamAttachMemAsync", 7000, cuStreamAttachMemAsync, cuStreamAttachMemAsync_ptsz},
+    {"cuStreamAttachMemAsync", 6000, cuStreamAttachMemAsync, NULL},
+    {"cuDevicePrimaryCtxRetain", 7000, cuDevicePrimaryCtxRetain, NULL},
+    {"cuCtxCreate", 12050, cuCtxCreate_v4, NULL},
+    {"cuCtxCreate", 11040, cuCtxCreate_v3, NULL},
+    {"cuCtxCreate", 3020, cuCtxCreate_v2, NULL},
     {"cuCtxDestroy", 4000, cuCtxDestroy_v2, NULL},
     {"cuDevicePrimaryCtxRelease", 11000, cuDevicePrimaryCtxRelease_v2, NULL},
     {"cuDevicePrimaryCtxRelease", 7000, cuDevicePrimaryCtxRelease, NULL},

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuflow.devices import nvml
+from gpuflow.devices.contract import LimitAction
 from gpuflow.devices.cuda.identity import identify
 from gpuflow.devices.driver.accounts import DriverAccount, DriverMeter, loaded_meter
 
@@ -41,7 +42,7 @@ def _context_bytes() -> int:
 def _check(
     meter: DriverMeter, runtime: Any, name: str, allocate: Callable[[int], int], free: Callable[[int], object]
 ) -> None:
-    account = DriverAccount.open(_BLOCK_BYTES, lambda _: False)
+    account = DriverAccount.open(_BLOCK_BYTES, lambda _: LimitAction.REFUSE)
     meter.bind_thread(account.address)
     for _ in range(_TRIES):
         free_before_bytes, held_before_bytes = runtime.memGetInfo()[0], meter.held_bytes()

@@ -19,7 +19,7 @@ struct gpu {
 /* What one process has of one GPU. */
 struct holder {
     char uuid[48];
-    int64_t pid, bytes, contexts;
+    int64_t pid, bytes, contexts, pinned_bytes;
 };
 
 struct failure {
@@ -28,7 +28,7 @@ struct failure {
 };
 
 struct machine {
-    int64_t mps, in_container, cuda_is_broken, context_bytes, power_w;
+    int64_t mps, in_container, cuda_is_broken, context_bytes, power_w, pinnable_bytes;
     int64_t gpu_count, foreign_count, failure_count, holder_count;
     struct gpu gpus[MAX_GPUS];
     struct holder foreign[64];

@@ -56,6 +56,7 @@ struct block *any_block_of(CUcontext context) {
 /* An unknown address has a block of zeros. */
 static CUresult describe(const struct block *block, CUdeviceptr address, CUpointer_attribute which, void *value) {
     bool is_known = block->bytes, is_host = block->kind == PINNED || block->kind == REGISTERED;
+    is_host |= block->kind == MAPPED && is_in_ram(block->physical);
     switch (which) {
         case CU_POINTER_ATTRIBUTE_CONTEXT: PUT(CUcontext, block->context);
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:

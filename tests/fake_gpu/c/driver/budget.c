@@ -36,6 +36,22 @@ void refund(struct device *device, size_t bytes) {
     device->holder->bytes -= bytes;
 }
 
+CUresult charge_pinned(struct device *device, size_t bytes) {
+    WITH_MACHINE;
+    if (!device->holder) device->holder = add_holder(device->gpu.uuid);
+    forget_dead_holders();
+    int64_t left_bytes = machine->pinnable_bytes;
+    for (int at = 0; at < machine->holder_count; at++) left_bytes -= machine->holders[at].pinned_bytes;
+    if (left_bytes < 0 || bytes > (size_t)left_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+    device->holder->pinned_bytes += bytes;
+    return CUDA_SUCCESS;
+}
+
+void refund_pinned(struct device *device, size_t bytes) {
+    WITH_MACHINE;
+    device->holder->pinned_bytes -= bytes;
+}
+
 static bool has_other_process(const struct device *device, const struct gpu *gpu) {
     const struct holder *processes[MAX_PROCESSES];
     forget_dead_holders();

@@ -139,6 +139,7 @@ static const int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {
     IS(UNIFIED_ADDRESSING) = 1,
     IS(CAN_MAP_HOST_MEMORY) = 1,
     IS(HOST_REGISTER_SUPPORTED) = 1,
+    IS(HOST_NUMA_ID) = -1, /* as where the system has no NUMA */
     IS(MANAGED_MEMORY) = 1,
     IS(CONCURRENT_MANAGED_ACCESS) = 1,
     IS(STREAM_PRIORITIES_SUPPORTED) = 1,

@@ -81,6 +81,9 @@ CUresult find_device(int ordinal, struct device **device);
 bool try_charge(struct device *device, size_t bytes);
 CUresult charge(struct device *device, size_t bytes);
 void refund(struct device *device, size_t bytes);
+/* The same for pinned RAM, of which the whole machine has one budget. */
+CUresult charge_pinned(struct device *device, size_t bytes);
+void refund_pinned(struct device *device, size_t bytes);
 CUresult charge_context(struct device *device);
 void refund_context(struct device *device);
 
@@ -122,6 +125,10 @@ struct block *any_block_of(CUcontext context);
 /* ---- memory.c ---- */
 
 void free_block(struct block *block);
+
+/* ---- virtual.c ---- */
+
+bool is_in_ram(const struct physical *physical);
 
 /* ---- pools.c ---- */
 

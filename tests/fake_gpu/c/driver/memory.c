@@ -13,6 +13,7 @@ static CUresult allocate(enum block_kind kind, size_t bytes, CUdeviceptr *addres
     calls.mallocManaged += kind == MANAGED;
     REQUIRE(address && bytes);
     if (is_charged(kind)) TRY(charge(context->device, bytes));
+    if (kind == PINNED) TRY(charge_pinned(context->device, bytes));
     *address = map_pages(bytes);
     add_block((struct block){*address, bytes, bytes, kind, context->device, context});
     return CUDA_SUCCESS;
@@ -22,6 +23,7 @@ void free_block(struct block *block) {
     struct block freed = remove_block(block);
     if (freed.kind != REGISTERED) munmap((void *)freed.address, freed.mapped_bytes);
     if (is_charged(freed.kind)) refund(freed.device, freed.bytes);
+    if (freed.kind == PINNED) refund_pinned(freed.device, freed.bytes);
 }
 
 /* Frees the block that starts at the address, if its kind's bit is among `kinds`. */
@@ -48,6 +50,14 @@ CUresult cuMemFree_v2(CUdeviceptr address) { return free_at(address, 1 << PLAIN 
 CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height, unsigned element_bytes) {
     *pitch = (width + PITCH_BYTES - 1) / PITCH_BYTES * PITCH_BYTES;
     return allocate(PLAIN, *pitch * height, address);
+}
+
+/* Managed memory stays where it is, but no other kind takes a hint. */
+CUresult cuMemAdvise_v2(CUdeviceptr address, size_t bytes, CUmem_advise advice, CUmemLocation location) {
+    ENTER_HEALTHY;
+    const struct block *block = block_at(address);
+    REQUIRE(block && block->kind == MANAGED);
+    return CUDA_SUCCESS;
 }
 
 /* Device addresses that cost nothing, for a stand-in's pool that has paid for them already. */

@@ -21,6 +21,15 @@ static bool is_on_device(const CUmemAllocationProp *properties) {
     return properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
 }
 
+bool is_in_ram(const struct physical *physical) { return !is_on_device(&physical->properties); }
+
+/* The machine has one NUMA node. */
+static bool suits_ram(const CUmemAllocationProp *properties) {
+    if (properties->allocFlags.compressionType || properties->allocFlags.gpuDirectRDMACapable) return false;
+    if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST) return !properties->requestedHandleTypes;
+    return properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && properties->location.id == 0;
+}
+
 static struct physical *referred_to(CUmemGenericAllocationHandle handle) {
     struct physical *each = living;
     while (each && each != (struct physical *)handle) each = each->next;
@@ -33,7 +42,7 @@ static void free_if_unused(struct physical *physical) {
     while (*link != physical) link = &(*link)->next;
     *link = physical->next;
     munmap(physical->pages, physical->bytes);
-    if (is_on_device(&physical->properties)) refund(physical->device, physical->bytes);
+    (is_in_ram(physical) ? refund_pinned : refund)(physical->device, physical->bytes);
     free(physical);
 }
 
@@ -70,7 +79,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes, const C
     calls.memCreate++;
     REQUIRE(bytes && bytes % GRANULE_BYTES == 0);
     if (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) return CUDA_ERROR_NOT_PERMITTED;
-    if (is_on_device(properties)) TRY(charge(device, bytes));
+    REQUIRE(is_on_device(properties) || suits_ram(properties));
+    TRY((is_on_device(properties) ? charge : charge_pinned)(device, bytes));
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) abort();
     living = NEW(struct physical, pages, bytes, *properties, device, .references = 1, .next = living);
