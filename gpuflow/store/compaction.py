@@ -20,10 +20,12 @@ from gpuflow.store import parts
 from gpuflow.store.journal import Journal, find_journals
 from gpuflow.store.layout import Layout, StorePath, as_store_error, move, names_in
 from gpuflow.store.runs import new_run_id
-from gpuflow.store.writer import JournalWriter
+from gpuflow.store.writer import HEARTBEAT_S, JournalWriter
 
-#: Sealing cannot be undone, so a writer that we cannot see gets longer than readers give it.
+#: A writer that we cannot see gets longer than readers give it: another compaction is silent while it syncs.
 PATIENCE_S = 300.0
+#: Then it is watched for this long, as some file systems take their times from each node's own clock.
+WATCH_S = 3 * HEARTBEAT_S
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def compact(store: StorePath) -> Compaction:
     """Seal the journals of writers that are gone, set damaged parts aside, and merge the rest."""
     layout = Layout.existing(store)
     with as_store_error(f"cannot compact the store {layout.root}"):
-        _abandoned_journals(layout, own=None)
+        _watch_for_life(layout, _abandoned_journals(layout, own=None))
         parts.prepare(layout)
         own_journal = JournalWriter(layout, parts.warn_user)  # keeps a second compaction away
         try:
@@ -65,10 +67,12 @@ def _compact(layout: Layout, own_journal: JournalWriter) -> Compaction:
         paths = [path for path in parts.list_parts(layout, table) if path.stem != parts.EMPTY_PART]
         row_counts = {path: rows for path in paths if (rows := _check(layout, table, path, own_journal)) is not None}
         _check(layout, table, layout.part(table, parts.EMPTY_PART), own_journal)
-        if len(row_counts) > 1:
-            _merge(layout, table, list(row_counts), own_journal)
+        lasting = [path for path in row_counts if not parts.is_presumed(path, table)]
+        if len(lasting) > 1:
+            _merge(layout, table, lasting, own_journal)
             result.replaced = layout.replaced
-        result.tables.append(CompactedTable(table, sum(row_counts.values()), len(paths), min(len(row_counts), 1)))
+        files_after = len(row_counts) - max(len(lasting) - 1, 0)
+        result.tables.append(CompactedTable(table, sum(row_counts.values()), len(paths), files_after))
     parts.prepare(layout)
     return result
 
@@ -77,21 +81,37 @@ def _abandoned_journals(layout: Layout, own: str | None) -> list[Journal]:
     journals = find_journals(layout, other_than=own)
     for journal in journals:
         if not journal.is_gone(PATIENCE_S):
-            who = f"process {journal.owner.pid} on {journal.owner.host}" if journal.owner else "an unknown process"
             if journal.is_running:
-                raise StoreError(f"{who} is writing to the store {layout.root}; compact it when that has ended")
+                raise _in_use(journal)
             raise StoreError(
-                f"{who} wrote to the store {layout.root} {max(journal.silent_s, 0):.0f} s ago and may still be "
-                f"running; compact it after {PATIENCE_S / 60:.0f} minutes of silence"
+                f"{_who(journal)} wrote to the store {layout.root} {max(journal.silent_s, 0):.0f} s ago and may "
+                f"still be running; compact it after {PATIENCE_S / 60:.0f} minutes of silence"
             )
     return journals
 
 
+def _watch_for_life(layout: Layout, journals: list[Journal]) -> None:
+    if last_written := {journal.writer: journal.written_at for journal in journals if journal.is_running is None}:
+        time.sleep(WATCH_S)
+        for journal in find_journals(layout):
+            if last_written.get(journal.writer, journal.written_at) != journal.written_at:
+                raise _in_use(journal)
+
+
+def _in_use(journal: Journal) -> StoreError:
+    return StoreError(f"{_who(journal)} is writing to the store {journal.layout.root}; compact it when that has ended")
+
+
+def _who(journal: Journal) -> str:
+    return f"process {journal.owner.pid} on {journal.owner.host}" if journal.owner else "an unknown process"
+
+
 def _clear_staging(layout: Layout) -> None:
     """Remove what killed processes left. A recent file may belong to an import in progress."""
+    now = layout.now()
     for name in names_in(layout.staging):
         with suppress(FileNotFoundError):
-            if time.time() - (layout.staging / name).stat().st_mtime > PATIENCE_S:
+            if now - (layout.staging / name).stat().st_mtime > PATIENCE_S:
                 (layout.staging / name).unlink()
 
 

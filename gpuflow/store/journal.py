@@ -1,16 +1,20 @@
 """The journal: its bytes, whether its writer still runs, and reading and sealing it, whoever wrote it.
 
 A writer's journal is a series of segments, `WRITER-NUMBER.journal`. A segment is a series of checksummed frames, each
-of which can be read without the others. Three rules make each record appear exactly once:
+of which can be read without the others. Four rules make each record appear exactly once:
 
 1. A segment opens with every attempt then running, so the newest segment alone says which were lost.
 2. A segment's parts are named after it. Once such a part exists, it stands for the segment in that table.
 3. Segments are removed oldest first, each only after all its parts exist.
+4. The lost attempts are a part of their own, written first. A writer that was wrongly taken for gone removes it.
+
+So no record depends on a clock. Clocks decide only what a silent writer is shown as, and the file system's is used.
 """
 
 import json
 import os
 import socket
+import stat
 import struct
 import time
 import zlib
@@ -25,12 +29,12 @@ import pyarrow.compute as pc
 
 from gpuflow.records import SCHEMAS
 from gpuflow.store.conversion import BATCH_SCHEMAS, to_table
-from gpuflow.store.layout import Layout, names_in
-from gpuflow.store.parts import write_part
+from gpuflow.store.layout import Layout, names_in, past_stale_handles
+from gpuflow.store.parts import LOST_SUFFIX, PRESUMED_KEY, write_part
 
 SUFFIX = ".journal"
 LOST_ERROR = "the run ended before this attempt did"
-#: A writer leaves a heartbeat every few seconds. After this long without one, it is shown as gone.
+#: A writer leaves a heartbeat every second. After this long without one, it is shown as gone.
 SILENCE_S = 60.0
 
 #: A frame's topic is one of these, or the name of a table.
@@ -41,7 +45,8 @@ BEGUN = "begun"
 #: Marks the start of a frame, so that reading can go on after a hole.
 _MAGIC = b"\xffGF1"
 _PREFIX = struct.Struct("<4sII")  # magic, and the size and CRC-32 of the body
-_BODY_START = struct.Struct("<12sd")  # topic, seconds since the epoch
+_BODY_START = struct.Struct("<12sd")  # topic, seconds since the epoch by the file system's clock
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _SCHEMA_OF_TOPIC = {**BATCH_SCHEMAS, BEGUN: BATCH_SCHEMAS["attempts"]}
 
 
@@ -117,13 +122,14 @@ class SegmentContents:
     is_damaged: bool = False
 
 
-def encode_frame(topic: str, payload: bytes = b"") -> bytes:
-    body = _BODY_START.pack(topic.encode(), time.time()) + payload
+def encode_frame(topic: str, payload: bytes = b"", clock_offset_s: float = 0.0) -> bytes:
+    """`clock_offset_s` is how far the file system's clock is ahead of this node's."""
+    body = _BODY_START.pack(topic.encode(), time.time() + clock_offset_s) + payload
     return _PREFIX.pack(_MAGIC, len(body), zlib.crc32(body)) + body
 
 
-def encode_batch(topic: str, batch: pa.RecordBatch) -> bytes:
-    return encode_frame(topic, batch.serialize().to_pybytes())
+def encode_batch(topic: str, batch: pa.RecordBatch, clock_offset_s: float = 0.0) -> bytes:
+    return encode_frame(topic, batch.serialize().to_pybytes(), clock_offset_s)
 
 
 def decode_segment(data: bytes) -> SegmentContents:
@@ -172,14 +178,18 @@ class Segment:
     contents: SegmentContents
     #: It is the last of a writer that is gone, so what it leaves running is lost.
     is_final: bool
+    #: Only silence says that its writer is gone.
+    is_presumed: bool
 
     @classmethod
-    def load(cls, path: Path, *, is_final: bool = False) -> "Segment":
-        return cls(path, decode_segment(path.read_bytes()), is_final)
+    def load(cls, path: Path, *, is_final: bool = False, is_presumed: bool = False) -> "Segment":
+        return cls(path, decode_segment(past_stale_handles(path, path.read_bytes)), is_final, is_presumed)
 
-    def rows(self, table: str) -> pa.Table:
+    def parts(self, table: str) -> dict[str, pa.Table]:
+        """The rows of each part that it becomes, by name, in the order in which they are written."""
         rows = to_table(table, self.contents.batches[table])
-        return pa.concat_tables([rows, self._lost(rows)]) if table == "attempts" and self.is_final else rows
+        lost = {self.path.stem + LOST_SUFFIX: self._lost(rows)} if table == "attempts" and self.is_final else {}
+        return {**lost, self.path.stem: rows}
 
     def _lost(self, ended: pa.Table) -> pa.Table:
         begun = to_table("attempts", self.contents.batches[BEGUN])
@@ -198,17 +208,20 @@ class Segment:
     def seal(self, layout: Layout, warn: Callable[[str], None]) -> None:
         """Safe to repeat, and to do in two processes at once: the parts' names and rows come out the same."""
         for table, schema in SCHEMAS.items():
-            part = layout.part(table, self.path.stem)
             may_have_rows = self.contents.batches[table] or self.is_final
-            if may_have_rows and not part.exists() and len(rows := self.rows(table)):
-                write_part(layout, part, schema, [rows])
+            if not may_have_rows or layout.part(table, self.path.stem).exists():
+                continue
+            for name, rows in self.parts(table).items():
+                marks = {PRESUMED_KEY: b"1"} if self.is_presumed and name.endswith(LOST_SUFFIX) else {}
+                if len(rows):
+                    write_part(layout, layout.part(table, name), schema.with_metadata(marks), [rows])
         with suppress(FileNotFoundError):
             if self.contents.is_damaged:
                 warn(
                     f"a journal was damaged; its readable records are kept, and it is now {layout.set_aside(self.path)}"
                 )
             else:
-                self.path.unlink()
+                past_stale_handles(self.path, self.path.unlink)
 
 
 @dataclass(frozen=True)
@@ -218,19 +231,24 @@ class Journal:
     owner: Owner | None
     #: None if the writer is on another machine, or in another container.
     is_running: bool | None
-    silent_s: float
+    silent_s: float = 0.0
+    #: When it last wrote, as it said itself. Only whether this changes can be trusted on every file system.
+    written_at: float | None = None
 
     def is_gone(self, patience_s: float = SILENCE_S) -> bool:
         return self.silent_s > patience_s if self.is_running is None else not self.is_running
 
     def segments(self) -> Iterator[Segment]:
-        """Oldest first. They are listed afresh: the writer may have started another since our first look."""
-        paths = _segment_paths(self.layout).get(self.writer, [])
-        for path in paths:
-            try:
-                yield Segment.load(path, is_final=path == paths[-1] and self.is_gone())
-            except FileNotFoundError:  # sealed meanwhile
-                continue
+        """Oldest first. They are listed afresh until the newest is read: the writer may move on at any moment."""
+        seen: set[Path] = set()
+        while paths := [path for path in _segment_paths(self.layout).get(self.writer, []) if path not in seen]:
+            seen.update(paths)
+            for path in paths:
+                with suppress(FileNotFoundError):  # sealed meanwhile
+                    is_final = path == paths[-1] and self.is_gone()
+                    yield Segment.load(path, is_final=is_final, is_presumed=self.is_running is None)
+                    if path == paths[-1]:
+                        return
 
     def seal(self, warn: Callable[[str], None]) -> None:
         for segment in self.segments():
@@ -239,6 +257,11 @@ class Journal:
 
 def segment_path(layout: Layout, writer: str, number: int) -> Path:
     return layout.journal / f"{writer}-{number:06d}{SUFFIX}"
+
+
+def mark_abandoned(segment: Path) -> None:
+    """Say that a process which lives on writes no more. A mode can be changed on a disk that is full."""
+    segment.chmod(stat.S_IMODE(segment.stat().st_mode) & ~_WRITABLE)
 
 
 def _segment_paths(layout: Layout) -> dict[str, list[Path]]:
@@ -256,13 +279,17 @@ def find_journals(layout: Layout, *, other_than: str | None = None) -> list[Jour
 
 
 def _inspect(layout: Layout, writer: str, newest: Path) -> Journal:
-    if newest.is_symlink() and not newest.exists():
-        return Journal(layout, writer, None, is_running=False, silent_s=0.0)
+    if os.path.islink(newest) and not os.path.exists(newest):
+        return Journal(layout, writer, None, is_running=False)
     try:
-        contents = decode_segment(newest.read_bytes())
+        contents = Segment.load(newest).contents
     except (PermissionError, IsADirectoryError):  # such as another user's, under a strict umask
         contents = SegmentContents()
+    status = past_stale_handles(newest, newest.stat)
+    if not status.st_mode & _WRITABLE:
+        return Journal(layout, writer, contents.owner, is_running=False)
+    if contents.owner and (is_running := contents.owner.is_running()) is not None:
+        return Journal(layout, writer, contents.owner, is_running)
     # The frames carry the time, since copying a store resets that of its files.
-    written_at = newest.stat().st_mtime if contents.written_at is None else contents.written_at
-    is_running = contents.owner.is_running() if contents.owner else None
-    return Journal(layout, writer, contents.owner, is_running, silent_s=time.time() - written_at)
+    written_at = status.st_mtime if contents.written_at is None else contents.written_at
+    return Journal(layout, writer, contents.owner, None, layout.now() - written_at, written_at)

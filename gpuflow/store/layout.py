@@ -1,18 +1,24 @@
 """Where things lie in a store, and how a file comes to be there whole or not at all."""
 
+import errno
 import os
 import re
 import secrets
-from collections.abc import Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, TypeVar
 
 from gpuflow.errors import InputError, StoreError
 from gpuflow.records import FORMAT_VERSION
 
 StorePath: TypeAlias = str | os.PathLike[str]
+_T = TypeVar("_T")
+#: A handle that is still stale after this many tries belongs to a broken mount.
+_STALE_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,7 @@ class Layout:
     @classmethod
     def at(cls, store: StorePath) -> "Layout":
         """A store that may not exist yet. Its path is made absolute, as tasks and scripts change directory."""
-        if not isinstance(store, str | os.PathLike) or not os.fspath(store) or "://" in os.fspath(store):
+        if not isinstance(store, str | os.PathLike) or not os.fspath(store) or re.search("://|\0", str(store)):
             raise InputError(f"a store must be a folder on this file system, not {store!r}")
         layout = cls(Path(os.path.abspath(os.path.expanduser(store))))
         with as_store_error(f"cannot open the store {layout.root}"):
@@ -66,6 +72,14 @@ class Layout:
     def part(self, table: str, name: str) -> Path:
         return self.tables / table / f"{name}.parquet"
 
+    def now(self) -> float:
+        """By the file system's clock, which nodes share whatever their own say. It leaves no trace."""
+        try:
+            with tempfile.TemporaryFile(dir=self.staging) as probe:
+                return os.fstat(probe.fileno()).st_mtime
+        except OSError:  # a store that this process may only read
+            return time.time()
+
     @contextmanager
     def publishing(self, path: Path) -> Iterator[BinaryIO]:
         """A file that appears at `path` only once it is complete and on disk."""
@@ -94,6 +108,24 @@ def names_in(folder: Path, suffix: str = "") -> list[str]:
         return sorted(name for name in os.listdir(folder) if name.endswith(suffix) and not name.startswith("."))
     except FileNotFoundError:
         return []
+
+
+def is_stale(error: BaseException) -> bool:
+    """NFS says this of an open or cached file that another node has removed or replaced."""
+    return isinstance(error, OSError) and error.errno == errno.ESTALE
+
+
+def past_stale_handles(path: Path, use: Callable[[], _T]) -> _T:
+    """Use a file as on a local disk: the one that has the name now, and `FileNotFoundError` if none has."""
+    for _ in range(_STALE_TRIES - 1):
+        try:
+            return use()
+        except OSError as error:
+            if not is_stale(error):
+                raise
+        if path.name not in names_in(path.parent):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return use()
 
 
 def move(source: Path, target: Path) -> None:

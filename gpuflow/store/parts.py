@@ -23,6 +23,10 @@ EMPTY_PART = "0-empty"
 MERGED_PREFIX = "0-merged-"
 #: The key in a merged part's metadata that lists the parts that it stands for.
 MERGED_NAMES_KEY = b"gpuflow.merged"
+#: Ends the name of a part that holds what a writer left running, after the name of its last segment.
+LOST_SUFFIX = "-lost"
+#: The key in such a part's metadata that says that the writer was only silent, and may yet take the part back.
+PRESUMED_KEY = b"gpuflow.presumed"
 #: A row group is read whole: large enough to compress well, and small enough to fetch for a few rows.
 ROW_GROUP_ROWS = 32_768
 
@@ -46,6 +50,8 @@ def schema_of(table: str) -> pa.Schema:
 
 def prepare(layout: Layout) -> None:
     """Make what is missing of a store, and prove that it can be written."""
+    # Commands, paths and errors are no business of a node's other accounts. A folder that exists keeps its mode.
+    layout.root.mkdir(0o700, parents=True, exist_ok=True)
     for folder in (layout.staging, layout.journal, *(layout.tables / table for table in SCHEMAS)):
         folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=layout.staging).close()
@@ -119,6 +125,13 @@ def names_within(path: Path, table: str) -> list[str]:
     with suppress(DamagedPart, KeyError, TypeError, ValueError), open_part(path, table) as part:
         return list(json.loads(part.schema_arrow.metadata[MERGED_NAMES_KEY]))
     return []
+
+
+def is_presumed(path: Path, table: str) -> bool:
+    if not path.stem.endswith(LOST_SUFFIX):
+        return False
+    with open_part(path, table) as part:
+        return PRESUMED_KEY in (part.schema_arrow.metadata or ())
 
 
 def is_sealed(layout: Layout, table: str, name: str) -> bool:

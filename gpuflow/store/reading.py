@@ -1,7 +1,6 @@
-"""A table's rows, from its parts and from the journals. Nothing here writes."""
+"""A table's rows, from its parts and from the journals. Nothing here changes a store."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,8 +12,8 @@ import pyarrow.parquet as pq
 from gpuflow.errors import InputError, StoreError
 from gpuflow.store.conversion import storable_text
 from gpuflow.store.journal import find_journals
-from gpuflow.store.layout import Layout, StorePath, as_store_error, reason
-from gpuflow.store.parts import DamagedPart, list_parts, old_generations, open_part, schema_of, warn_user
+from gpuflow.store.layout import Layout, StorePath, as_store_error, is_stale, past_stale_handles, reason
+from gpuflow.store.parts import LOST_SUFFIX, DamagedPart, list_parts, old_generations, open_part, schema_of, warn_user
 
 _T = TypeVar("_T")
 #: Only a compaction makes a read start over, so this many mean that something else is removing files.
@@ -37,7 +36,7 @@ class Snapshot:
         for journal in find_journals(layout):
             try:
                 for segment in journal.segments():
-                    unsealed[segment.path.stem] = segment.rows(table)
+                    unsealed.update(segment.parts(table))
                     if segment.contents.is_damaged:
                         problems.append(f"{segment.path} is damaged; some of its records are missing")
             except (PermissionError, IsADirectoryError) as error:
@@ -45,13 +44,18 @@ class Snapshot:
         parts = list_parts(layout, table)
         for path in parts:
             unsealed.pop(path.stem, None)
+            unsealed.pop(path.stem + LOST_SUFFIX, None)
         return cls(table, parts, list(unsealed.values()), problems)
 
     def from_part(self, path: Path, extract: Callable[[pq.ParquetFile], Iterable[_T]]) -> list[_T]:
         """All that `extract` gives, or nothing if the part cannot be read."""
-        try:
+
+        def extracted() -> list[_T]:
             with open_part(path, self.table) as part:
                 return list(extract(part))
+
+        try:
+            return past_stale_handles(path, extracted)
         except DamagedPart as damage:
             self.problems.append(f"{damage} and was skipped; `gpuflow compact` sets it aside")
         except OSError as error:
@@ -65,15 +69,18 @@ def consult(store: StorePath, table: str, question: Callable[[Snapshot], _T]) ->
     """Answer from a snapshot, and again if a compaction moved the files meanwhile."""
     layout = Layout.existing(store)
     with as_store_error(f"cannot read the store {layout.root}"):
-        for _ in range(_TRIES):
-            generations = old_generations(layout, table)
-            with suppress(FileNotFoundError):
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                generations = old_generations(layout, table)
                 snapshot = Snapshot.take(layout, table)
                 answer = question(snapshot)
                 if old_generations(layout, table) == generations:
                     for problem in snapshot.problems:
                         warn_user(problem)
                     return answer
+            except OSError as error:
+                if not (isinstance(error, FileNotFoundError) or (is_stale(error) and tries_left)):
+                    raise
     raise StoreError(f"cannot read the store {layout.root}: files of {table} keep disappearing")
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuflow.records import SCHEMAS, Row
 from gpuflow.store.conversion import to_batch
@@ -25,10 +24,11 @@ from gpuflow.store.journal import (
     encode_batch,
     encode_frame,
     find_journals,
+    mark_abandoned,
     segment_path,
 )
 from gpuflow.store.layout import Layout, StorePath, as_store_error, reason
-from gpuflow.store.parts import is_sealed, prepare, warn_user
+from gpuflow.store.parts import LOST_SUFFIX, prepare, warn_user
 from gpuflow.store.runs import new_run_id
 
 #: A kill may lose the last second of records, and a write takes some of that.
@@ -42,7 +42,7 @@ MAX_QUEUED_ROWS = 250_000
 #: A file system that hangs must not keep the interpreter from exiting.
 EXIT_PATIENCE_S = 10.0
 #: Far below the silence after which readers take a writer for gone.
-HEARTBEAT_S = 5.0
+HEARTBEAT_S = 1.0
 #: Readers and the seal load a segment whole.
 SEAL_BYTES = 16 * 2**20
 #: Seals come at doubling intervals between these: plain readers see a short run soon, and a long one makes few files.
@@ -62,10 +62,10 @@ class JournalWriter:
         self._running: dict[str, Row] = {}
         #: The running attempts that are in no batch yet. Most end before they get into one.
         self._just_begun: dict[str, Row] = {}
-        #: The attempts that the disk shows as running.
-        self._running_on_disk: set[str] = set()
-        #: The attempts that `gpuflow compact` sealed as lost while this process was suspended.
-        self._sealed_as_lost: set[str] = set()
+        #: The records for which there was no room in memory either.
+        self.dropped = 0
+        #: How far the file system's clock is ahead of this node's.
+        self._clock_offset_s = layout.now() - time.time()
         self._pending: list[tuple[str, pa.RecordBatch, bytes]] = []
         self._pending_bytes = 0
         self._unsealed: deque[Path] = deque()
@@ -123,34 +123,46 @@ class JournalWriter:
         self._unsealed.append(self._path)
         self._seal_finished_segments()
 
+    def abandon(self) -> None:
+        """Give up what could not be written, and leave the rest for others to seal."""
+        self.dropped += sum(len(batch) for topic, batch, _ in self._pending if topic != BEGUN)
+        self._pending, self._pending_bytes = [], 0
+        for path in {*self._unsealed, self._path}:
+            with suppress(OSError):
+                mark_abandoned(path)
+
     def _hold(self, topic: str, batch: pa.RecordBatch) -> None:
         if self._pending_bytes >= MAX_PENDING_BYTES:
             self._warn(f"records are being dropped: {self._layout.root} has been unwritable for too long")
+            self.dropped += 0 if topic == BEGUN else len(batch)
             return
-        if self._sealed_as_lost and topic in ("attempts", BEGUN):
-            batch = batch.filter(pc.invert(pc.is_in(batch["attempt_id"], pa.array(self._sealed_as_lost))))
-        frame = encode_batch(topic, batch)
+        frame = encode_batch(topic, batch, self._clock_offset_s)
         self._pending.append((topic, batch, frame))
         self._pending_bytes += 2 * len(frame)  # the batch is as large as its frame
 
     def _write_pending(self) -> None:
-        data = b"".join(frame for _, _, frame in self._pending) or encode_frame(HEARTBEAT)
+        data = b"".join(frame for _, _, frame in self._pending) or encode_frame(HEARTBEAT, b"", self._clock_offset_s)
         # Opened each time: that notices a removed folder, and NFS shows other hosts a file's data once it is closed.
-        with self._path.open("r+b") as file:
-            file.seek(self._size)  # A retry lays the same bytes over those of a failed write.
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with self._path.open("r+b") as file:
+                file.seek(self._size)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+                self._clock_offset_s = os.fstat(file.fileno()).st_mtime - time.time()
+        except OSError:
+            with suppress(OSError):  # Whoever seals this segment must not find what a retry may put in the next.
+                os.truncate(self._path, self._size)
+            raise
         self._size += len(data)
         self._written_at = time.monotonic()
         self._has_rows |= any(topic != BEGUN for topic, _, _ in self._pending)
-        self._running_on_disk = set(self._running)
         self._pending, self._pending_bytes = [], 0
 
     def _start_segment(self) -> None:
-        data = encode_frame(OWNER, Owner.this_process().encode())
-        if running := [row for attempt_id, row in self._running.items() if attempt_id not in self._sealed_as_lost]:
-            data += encode_batch(BEGUN, to_batch("attempts", running, self._warn))
+        data = encode_frame(OWNER, Owner.this_process().encode(), self._clock_offset_s)
+        if running := list(self._running.values()):
+            data += encode_batch(BEGUN, to_batch("attempts", running, self._warn), self._clock_offset_s)
         with self._layout.publishing(segment_path(self._layout, self.writer, self._number + 1)) as file:
             file.write(data)
         self._number += 1
@@ -161,11 +173,8 @@ class JournalWriter:
     def _replace_missing_segment(self) -> None:
         self._warn(f"the journal in {self._layout.root} was removed during the run; recording goes on in a new one")
         prepare(self._layout)
-        if is_sealed(self._layout, "attempts", self._path.stem):
-            self._sealed_as_lost |= self._running_on_disk
-            pending, self._pending, self._pending_bytes = self._pending, [], 0
-            for topic, batch, _ in pending:
-                self._hold(topic, batch)
+        # `gpuflow compact` may have taken this process for gone, as while it was suspended. Its attempts were not lost.
+        self._layout.part("attempts", self._path.stem + LOST_SUFFIX).unlink(missing_ok=True)
         self._start_segment()
 
     def _seal_finished_segments(self) -> None:
@@ -196,6 +205,7 @@ class StoreWriter:
         self._flushes: deque[_FlushRequest] = deque()
         self._wake = threading.Event()
         self._closing = False
+        self._refused = 0
         with as_store_error(f"cannot write to the store {self._layout.root}"):
             prepare(self._layout)
             self._journal = JournalWriter(self._layout, self._warn_once)
@@ -207,6 +217,10 @@ class StoreWriter:
         self._recovery.start()
         self._thread.start()
         atexit.register(self._close_at_exit)
+
+    @property
+    def lost_records(self) -> int:
+        return self._journal.dropped + self._refused
 
     def append(self, table: str, row: Row) -> None:
         """Record a row, which the caller must not change afterwards. It ends a begun attempt of the same id."""
@@ -251,6 +265,7 @@ class StoreWriter:
     def _enqueue(self, topic: str, row: Row) -> None:
         if len(self._records) >= MAX_QUEUED_ROWS:
             self._queued_warnings.add(f"records are being dropped: {self._layout.root} does not keep up")
+            self._refused += topic != BEGUN
         elif not self._closing:
             self._records.append((topic, row))
 
@@ -267,8 +282,14 @@ class StoreWriter:
         self._journal.lose_running()
         self._try(self._journal.write)
         self._recovery.join()  # Our journal keeps `gpuflow compact` away until the recovery is over.
-        if self._try(self._journal.write):
-            self._try(self._journal.finish)
+        if not (self._try(self._journal.write) and self._try(self._journal.finish)):
+            self._journal.abandon()
+        self._report_loss()
+
+    def _report_loss(self) -> None:
+        if count := self.lost_records:
+            root = self._layout.root
+            self._warn_once(f"{count:,} of this run's records are lost: they could not be written to {root}")
 
     def _drain(self) -> bool:
         """Journal what is queued now. Says whether all of it reached the disk."""
@@ -284,6 +305,8 @@ class StoreWriter:
             if written and self._journal.is_due():
                 self._try(self._journal.seal)
             if not remaining:
+                if written:
+                    self._report_loss()
                 return written
 
     def _recover(self) -> None:

@@ -6,6 +6,7 @@ import signal
 import stat
 import threading
 from contextlib import ExitStack
+from itertools import takewhile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -151,8 +152,41 @@ def test_a_disk_that_stays_full_bounds_memory_and_keeps_the_earlier_records(stor
         writer.append("attempts", attempt(number))
         writer.flush()
     writer.close()
-    assert len(warnings) == 2 and "No space left" in warnings[0] and "dropped" in warnings[1]
-    assert statuses(store)["run-0"] == "ok"
+    assert len(warnings) == 3 and "No space left" in warnings[0] and "dropped" in warnings[1]
+    assert warnings[2].startswith("19 of this run's records are lost")
+    assert statuses(store) == {"run-0": "ok"}
+
+
+@pytest.mark.parametrize("unwritten", [0, 3])
+def test_a_disk_that_is_full_at_close_tells_the_loss_and_leaves_no_run_open(store, unwritten):
+    code = """
+        import resource
+        writer = StoreWriter(store, say)
+        writer.append("attempts", attempt(0))
+        writer.flush()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+        for number in range(int(sys.argv[2])):
+            writer.append("attempts", attempt(number + 1))
+        writer.close()
+        say("closed")
+        input()
+    """
+    with process(code, store, unwritten) as child:
+        said = list(takewhile(lambda line: line != "closed\n", child.stdout))
+        assert "File too large" in said[0]
+        assert [line[:33] for line in said[1:]] == ["3 of this run's records are lost:"] * bool(unwritten)
+        assert live_runs(store) == set()
+        assert compact(store).journals_sealed == 1
+        assert child.poll() is None
+    assert (statuses(store), sealed_count(store)) == ({"run-0": "ok"}, 1)
+
+
+def test_a_new_store_is_private_and_a_folder_that_exists_keeps_its_mode(tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared").chmod(0o775)
+    for name, mode in (("new", 0o700), ("shared", 0o775)):
+        StoreWriter(tmp_path / name).close()
+        assert (tmp_path / name).stat().st_mode & 0o777 == mode
 
 
 def test_a_file_system_without_locks_or_folder_syncs_will_do(store, monkeypatch):

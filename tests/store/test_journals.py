@@ -13,6 +13,7 @@ from gpuflow.errors import GpuflowWarning, StoreError
 from gpuflow.store import StoreWriter, compact, journal, live_runs
 from gpuflow.store.conversion import to_batch, to_table
 from gpuflow.store.journal import Owner
+from gpuflow.store.layout import Layout
 from tests.store.writing import attempt, statuses
 
 FUZZ = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)), deadline=None, derandomize=True, database=None)
@@ -67,7 +68,7 @@ def test_a_journal_of_zeros_is_set_aside_once_it_is_old(store):
 
 def test_a_writer_on_another_node_is_judged_by_its_silence(store, monkeypatch):
     now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now)
+    monkeypatch.setattr(Layout, "now", lambda _: now)
     leave_journal(
         store, journal.encode_frame(journal.OWNER, ELSEWHERE.encode()) + journal.encode_batch("begun", BATCHES[0])
     )
