@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import Any
 
 import dask.config
@@ -16,6 +17,12 @@ from gpuflow.errors import InputError
 DEFAULT_STORE = "gpuflow-store"
 BACKENDS = ("auto", "cuda", "host")
 MODES = ("place", "record")
+#: About 30 years. Timers overflow not far beyond.
+_LONGEST_S = 1e9
+#: Workers would do nothing but sample.
+_SHORTEST_INTERVAL_S = 0.001
+#: One less the risk has to differ from one.
+_LEAST_RISK = 1e-12
 
 
 def parse_size(value: object, name: str) -> int:
@@ -35,26 +42,35 @@ def parse_seconds(value: Any, name: str) -> float:
     """A positive time, from seconds or a text such as "5min"."""
     try:
         seconds = float(parse_timedelta(re.sub(r"mins?$", "m", value) if isinstance(value, str) else value))
-        if isinstance(value, bool) or not 0 < seconds < math.inf:
+        if isinstance(value, bool) or not 0 < seconds <= _LONGEST_S:
             raise ValueError
-    except (TypeError, ValueError, KeyError, IndexError):
-        raise InputError(f"{name} must be a positive time such as 30s, not {value!r}") from None
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        raise InputError(f"{name} must be a positive time such as 30s, and under 30 years, not {value!r}") from None
+    return seconds
+
+
+def _interval(value: object, name: str) -> float:
+    if (seconds := parse_seconds(value, name)) < _SHORTEST_INTERVAL_S:
+        raise InputError(f"{name} must be at least 1ms, not {value!r}")
     return seconds
 
 
 def _one_of(*choices: str) -> Callable[[object, str], str]:
     def parse(value: object, name: str) -> str:
-        if value not in choices:
+        if not isinstance(value, str) or value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         return str(value)
 
     return parse
 
 
-def _path(value: object, name: str) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in str(value):
-        raise InputError(f"{name} must be a folder on the scheduler's file system, not {value!r}")
-    return str(os.fspath(value))
+def _path(value: Any, name: str) -> str:
+    try:
+        if not isinstance(value, str | os.PathLike) or not re.fullmatch(rb"((?!://)[^\0])+", os.fsencode(value)):
+            raise ValueError
+    except ValueError:
+        raise InputError(f"{name} must be a folder on the scheduler's file system, not {value!r}") from None
+    return os.fsdecode(value)
 
 
 def _positive_size(value: object, name: str) -> int:
@@ -76,8 +92,8 @@ def _flag(value: object, name: str) -> bool:
 
 
 def _risk(value: object, name: str) -> float:
-    if not isinstance(value, float) or not 0 < value <= 0.5:
-        raise InputError(f"{name} must be a number above 0 and at most 0.5, not {value!r}")
+    if not isinstance(value, float) or not _LEAST_RISK <= value <= 0.5:
+        raise InputError(f"{name} must be a number of at least {_LEAST_RISK} and at most 0.5, not {value!r}")
     return value
 
 
@@ -90,11 +106,11 @@ def _run_ids(value: object, name: str) -> tuple[str, ...]:
 
 def _watts(value: Any, name: str) -> dict[str, tuple[float, float]]:
     try:
-        pairs = {str(k): (v, 0) if isinstance(v, int | float) else v for k, v in value.items()}
+        pairs = {str(k): (v, 0) if isinstance(v, Real | str) else v for k, v in value.items()}
         watts = {device: (float(busy), float(idle)) for device, (busy, idle) in pairs.items()}
         if not all(0 <= idle <= busy < math.inf for busy, idle in watts.values()):
             raise ValueError
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError, OverflowError):
         raise InputError(f"{name} must map each device to its watts or to [busy, idle] watts, not {value!r}") from None
     return watts
 
@@ -123,7 +139,7 @@ class Settings:
     wait_for_capacity: bool = _key(False, _flag)
     probe_patience_s: float = _key(1.0, parse_seconds)
     stall_timeout_s: float = _key(300.0, parse_seconds)
-    sample_interval_s: float = _key(0.25, parse_seconds)
+    sample_interval_s: float = _key(0.25, _interval)
 
     @classmethod
     def load(cls, **given: object) -> "Settings":
