@@ -2,12 +2,15 @@
 
 import difflib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 import click
 
 from gpuflow import __version__
+from gpuflow.cli.control_codes import escape_control_codes
 from gpuflow.errors import GpuflowError, GpuflowWarning
 
 #: The module of each is named after it with `_command` appended, and holds a click command named `main`.
@@ -32,6 +35,21 @@ _SUMMARIES = {
 }
 
 
+@contextmanager
+def _as_error_line() -> Iterator[None]:
+    """Errors quote stores, files and arguments, and so do click's own."""
+    try:
+        yield
+    except GpuflowError as error:
+        raise click.ClickException(escape_control_codes(str(error))) from None
+    except click.ClickException as error:
+        if (message := escape_control_codes(error.format_message())) == error.format_message():
+            raise
+        if isinstance(error, click.UsageError):
+            raise click.UsageError(message, error.ctx) from None
+        raise click.ClickException(message) from None
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_SUMMARIES)
@@ -53,20 +71,23 @@ class _LazyGroup(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl(list(_SUMMARIES.items()))
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _as_error_line():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         show_others = warnings.showwarning
 
         def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
             if issubclass(category, GpuflowWarning):
-                click.echo(f"Warning: {message}", err=True)
+                click.echo(escape_control_codes(f"Warning: {message}"), err=True)
             else:
                 show_others(message, category, *args, **kwargs)
 
         warnings.showwarning = show
         try:
-            return super().invoke(ctx)
-        except GpuflowError as error:
-            raise click.ClickException(str(error)) from None
+            with _as_error_line():
+                return super().invoke(ctx)
         finally:
             warnings.showwarning = show_others
 

@@ -6,6 +6,7 @@ import click
 
 from gpuflow.analysis.exports.destination import check_destination, replacing
 from gpuflow.analysis.loader import RecordedRun
+from gpuflow.cli.control_codes import escape_control_codes
 from gpuflow.cli.options import run_option, store_option
 from gpuflow.cli.output import print_line
 from gpuflow.records import SCHEMAS
@@ -51,7 +52,7 @@ def main(store: str, run: str | None, form: str | None, table: str | None, outpu
         from gpuflow.analysis.exports.spreadsheet import write_csv
 
         with replacing(output) as file:
-            write_csv(recorded.read(table or "attempts"), file)
+            write_csv(recorded.read(table or "attempts"), file, escape_control_codes if file.isatty() else str)
     elif form == "prov":
         from gpuflow.analysis.exports.prov_json import write_prov
 

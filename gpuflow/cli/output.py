@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
@@ -13,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gpuflow.cli.control_codes import escape_control_codes
 from gpuflow.units import UNKNOWN
 
-_CONTROL_CODES = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 #: A pipe has no width, and rich's 80 would fold the lines that people search.
 _PIPED_WIDTH = 200
 #: A run's id stays whole. A longer word, such as a path, may be split.
@@ -23,8 +22,7 @@ _LONGEST_WORD = 20
 
 
 def plain(value: object) -> Text:
-    text = UNKNOWN if value is None else str(value)
-    return Text(_CONTROL_CODES.sub(lambda code: code[0].encode("unicode_escape").decode(), text))
+    return Text(escape_control_codes(UNKNOWN if value is None else str(value)))
 
 
 def print_line(text: str = "", *, stderr: bool = False) -> None:

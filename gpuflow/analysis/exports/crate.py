@@ -51,7 +51,8 @@ def write_crate(run: RecordedRun, path: Path) -> None:
         else:
             path.mkdir(parents=True, exist_ok=True)
             for name in _OWN_FILES:
-                shutil.move(Path(scratch, name), path / name)
+                with staged(path / name) as draft:
+                    shutil.move(Path(scratch, name), draft)
 
 
 def _write_files(run: RecordedRun, folder: Path) -> None:

@@ -15,15 +15,15 @@ _BATCH_ROWS = 8192
 _FORMULA = re.compile(r"['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
-def write_csv(table: pa.Table, file: TextIO) -> None:
-    """Unknown is an empty cell, a time is ISO 8601 and a list is JSON."""
+def write_csv(table: pa.Table, file: TextIO, escape: Callable[[str], str] = str) -> None:
+    """Unknown is an empty cell, a time is ISO 8601 and a list is JSON. Every cell goes through `escape`."""
     # Where the separator is a semicolon, an unquoted cell would be split there, and the rest could be a formula.
     writer = csv.writer(file, quoting=csv.QUOTE_ALL)
     writer.writerow(table.column_names)
     writers = [_writer_of(field.type) for field in table.schema]
     for batch in table.to_batches(_BATCH_ROWS):
         columns = [
-            [None if value is None else write(value) for value in column.to_pylist()]
+            [None if value is None else escape(write(value)) for value in column.to_pylist()]
             for write, column in zip(writers, batch.columns, strict=True)
         ]
         writer.writerows(zip(*columns, strict=True))
