@@ -23,7 +23,7 @@ from gpuflow.records import Row
 from gpuflow.store import read, write_sealed
 from gpuflow.store.conversion import storable_text
 from gpuflow.store.layout import Layout, StorePath
-from gpuflow.tasks import redact_text, with_file_features
+from gpuflow.tasks import redact_row, redact_text, secrets_in, with_file_features
 from gpuflow.tasks.hints import MAX_NAME_LENGTH
 
 #: Of the ids of imported runs and attempts.
@@ -125,6 +125,7 @@ def _complete(row: Row, number: int, backend: str, default_kind: str | None) -> 
     if own_backend not in ("host", backend):
         advice = "give --backend cuda" if own_backend == "cuda" else "it must be host or cuda"
         raise InputError(f"task {number} has the backend {own_backend!r:.40}; {advice}")
+    secrets = secrets_in(row["features"].items()) if row.get("features") else ()
     features = features_from(row["features"].items()) if row.get("features") else {}
     if row.get("input_bytes") is not None:
         features = {"input_bytes": float(row["input_bytes"]), **features}
@@ -143,6 +144,7 @@ def _complete(row: Row, number: int, backend: str, default_kind: str | None) -> 
         peak_is_lower_bound=bool(row.get("peak_is_lower_bound")) or row["status"] != "ok" if has_peak else None,
         energy_method=None if row.get("energy_j") is None else "imported",
     )
+    row.update(redact_row(row, secrets))
 
 
 def _is_kind(name: str) -> bool:
@@ -187,5 +189,5 @@ def _write(run: Imported, store: StorePath) -> None:
         "versions": {"gpuflow": __version__},
         "extra": {"file": os.path.abspath(run.paths[0]), "files": len(run.paths)},
     }
-    if not write_sealed(store, run.run_id, {"runs": [description], run.table: run.rows}):
+    if not write_sealed(store, run.run_id, {"runs": [redact_row(description)], run.table: run.rows}):
         run.rows, run.skipped = [], run.skipped + len(run.rows)

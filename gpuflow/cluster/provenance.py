@@ -1,4 +1,4 @@
-"""The row of `runs`: what was run, from which code, with what."""
+"""The row of `runs`: what was run, from which code, with what. And what of that must stay out of the store."""
 
 import hashlib
 import os
@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from distributed import Client
+
 import gpuflow
 from gpuflow.records import Row
-from gpuflow.tasks import redact_argv
+from gpuflow.tasks import redact_argv, redact_row
+from gpuflow.tasks.fingerprints import learn_fingerprints, own_fingerprints
 
 #: Only these are recorded: the rest of an environment may hold secrets.
 _ENVIRONMENT = (
@@ -44,7 +47,7 @@ def run_row(name: str | None = None, script: str | os.PathLike[str] | None = Non
     script = script or getattr(sys.modules.get("__main__"), "__file__", None)
     path = Path(script).absolute() if script else None
     commit = _git(path, "rev-parse", "HEAD")
-    return {
+    row = {
         "name": name or (path.stem if path else "interactive"),
         "command": redact_argv(sys.orig_argv),
         "script_hash": _hash_of(path),
@@ -56,6 +59,13 @@ def run_row(name: str | None = None, script: str | os.PathLike[str] | None = Non
             "git_dirty": bool(_git(path, "status", "--porcelain", "--untracked-files=no")) if commit else None,
         },
     }
+    return redact_row(row)
+
+
+async def tell_of_secrets(client: Client) -> None:
+    """Have the scheduler hide what is secret in the environments of this process and of the workers."""
+    on_workers = await client.run(own_fingerprints, on_error="ignore")
+    await client.run_on_scheduler(learn_fingerprints, set(own_fingerprints()).union(*on_workers.values()))
 
 
 def _versions() -> dict[str, str]:

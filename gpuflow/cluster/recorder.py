@@ -1,4 +1,4 @@
-"""Turning what happens in a run into rows of the store."""
+"""Turning what happens in a run into rows of the store. Each loses its secrets here, before anything shows it."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ from gpuflow.devices import DeviceInfo, EnergyAccount
 from gpuflow.placement import Lease
 from gpuflow.records import MAX_NEIGHBOURS, Row
 from gpuflow.store import StoreWriter
-from gpuflow.tasks import redact_text
+from gpuflow.tasks import redact_row, redact_text
 
 #: Attempts are numbered for at least this many recent keys, whether or not Dask still knows them.
 _KEYS_REMEMBERED = 100_000
@@ -78,6 +78,9 @@ class Recorder:
         self.functions: dict[str, FunctionTotals] = {}
         self.recent_samples: deque[Row] = deque(maxlen=_RECENT_SAMPLES)
 
+    def run(self, row: Row) -> None:
+        self._append("runs", {**row, "run_id": self._run_id, "source": "live", "started_at": time.time()})
+
     def event(
         self,
         event: str,
@@ -87,7 +90,7 @@ class Recorder:
         **extra: Any,
     ) -> None:
         row = {"event": event, "message": message, "worker": worker, "device_id": device_id, "extra": extra or None}
-        self._writer.append("events", {"run_id": self._run_id, "time": time.time(), **row})
+        self._append("events", {"run_id": self._run_id, "time": time.time(), **row})
 
     def device(self, info: DeviceInfo, capacity_bytes: int, *, soft: bool) -> None:
         if info.device_id in self._devices:
@@ -98,9 +101,7 @@ class Recorder:
         columns = ("device_id", "backend", "uuid", "model", "total_bytes", "driver", "compute_capability", "host")
         extra = {**info.extra, "soft": soft, "peak_method": info.peak_method, "pool_limit_bytes": info.pool_limit_bytes}
         row = {name: getattr(info, name) for name in columns}
-        self._writer.append(
-            "devices", {"run_id": self._run_id, "capacity_bytes": capacity_bytes, "extra": extra, **row}
-        )
+        self._append("devices", {"run_id": self._run_id, "capacity_bytes": capacity_bytes, "extra": extra, **row})
 
     def sample(self, row: Row, counter_j: float | None) -> None:
         row["run_id"], row["running"] = self._run_id, len(self.running.get(row["device_id"], ()))
@@ -127,7 +128,7 @@ class Recorder:
             for record in beside.values():
                 if not record.is_journalled:
                     record.is_journalled = True
-                    self._writer.begin(self._row_at_start(record))
+                    self._writer.begin(redact_row(self._row_at_start(record), record.task.description.secrets))
 
     def ended(self, record: OpenRecord, outcome: Outcome) -> Row:
         record.started_at = outcome.started_at
@@ -161,18 +162,18 @@ class Recorder:
         extra.update(outcome.extra or ())
         for kernel in outcome.kernels:
             ids = {"run_id": self._run_id, "attempt_id": record.id, "device_id": row["device_id"]}
-            self._writer.append("kernels", {**kernel, **ids})
-        self._write(row)
+            self._append("kernels", {**kernel, **ids})
+        self._write(row, record.task)
         return row
 
     def lost(self, record: OpenRecord, why: str) -> None:
         self._leave(record, time.time())
-        self._write({**self._row_at_start(record), "status": "lost", "error": why})
+        self._write({**self._row_at_start(record), "status": "lost", "error": why}, record.task)
 
     def refused(self, task: ReadyTask, error: Exception) -> None:
         row = self._row_of(task, self._new_id(), self._number(task.key))
         status = "oom" if isinstance(error, MemoryError) else "error"
-        self._write({**row, "status": status, "error": redact_text(f"{type(error).__name__}: {error}")})
+        self._write({**row, "status": status, "error": redact_text(f"{type(error).__name__}: {error}")}, task)
 
     def close(self, outcome: str) -> None:
         for record in [each for beside in self.running.values() for each in beside.values()]:
@@ -241,7 +242,11 @@ class Recorder:
             extra["devices"] = [row["device_id"], *(device.id for device in lease.other_devices)]
         return row
 
-    def _write(self, row: Row) -> None:
+    def _append(self, table: str, row: Row) -> None:
+        self._writer.append(table, redact_row(row))
+
+    def _write(self, row: Row, task: ReadyTask) -> None:
+        row = redact_row(row, task.description.secrets)
         self._count(row)
         if self._energy and row.get("device_id") in self._energy:
             self.awaiting_energy[row["attempt_id"]] = row

@@ -5,7 +5,8 @@ from gpuflow.tasks.files import stat_files, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
 from gpuflow.tasks.kinds import Kind
-from gpuflow.tasks.redaction import redact_argv, redact_text, secrets_in
+from gpuflow.tasks.redaction import redact_argv, redact_row, redact_text
+from gpuflow.tasks.secrets import secrets_in
 from gpuflow.tasks.summaries import ValueSummary, summarize
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "check_graph_api",
     "describe",
     "redact_argv",
+    "redact_row",
     "redact_text",
     "secrets_in",
     "stat_files",

@@ -16,10 +16,12 @@ from toolz.functoolz import Compose
 from gpuflow.errors import GpuflowWarning
 from gpuflow.records import Features
 from gpuflow.tasks.features import MAX_FEATURES, Collector
+from gpuflow.tasks.fingerprints import learn_secrets
 from gpuflow.tasks.graph import WRAPPERS, Call, invocations
 from gpuflow.tasks.hints import Hints, evaluate, hints_of, parse_features, parse_peak
 from gpuflow.tasks.kinds import Identity, Kind, identify, is_collective, kind_of, named
-from gpuflow.tasks.redaction import is_secret_name, redact_text
+from gpuflow.tasks.redaction import redact_text
+from gpuflow.tasks.secrets import is_secret_name, secrets_in
 from gpuflow.tasks.summaries import INTERMEDIATE, StandIn, ValueSummary
 
 T = TypeVar("T")
@@ -148,6 +150,9 @@ def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> De
         functions = tuple({call.identity: None for call in calls.found})
         features["calls"] = float(len(calls.found))
     description = Description(kind_of(functions), features, tuple(collector.paths))
+    if collector.secrets:
+        description.secrets = collector.secrets
+        learn_secrets(collector.secrets)
     if is_collective(functions):
         description.exclusive, description.restartable = True, False
     if calls.hinted:
@@ -209,7 +214,10 @@ def _with_inputs(given: Description, call: Call, inputs: Mapping[Any, ValueSumma
     if inputs:
         own_bytes = features.get("input_bytes", 0.0)
         features["input_bytes"] = _total_bytes(inputs) + (0.0 if isinstance(own_bytes, str) else own_bytes)
-    return replace(given, features=features)
+    # A program's command line and environment are among the callable's attributes.
+    secrets = tuple(dict.fromkeys(given.secrets + secrets_in([("", call.function)])))
+    learn_secrets(secrets)
+    return replace(given, features=features, secrets=secrets)
 
 
 def _apply_hints(description: Description, hinted: list[tuple[Hints, Call]], functions: tuple[Identity, ...]) -> None:

@@ -21,7 +21,8 @@ import numpy as np
 
 from gpuflow.tasks.graph import BOOKKEEPING, FRAMEWORK_BOOKKEEPING, Call, chunk_shape_in
 from gpuflow.tasks.kinds import Identity, closed_over
-from gpuflow.tasks.redaction import hash_text, is_label, is_secret_name, redact_text
+from gpuflow.tasks.redaction import hash_text, is_label, redact_text
+from gpuflow.tasks.secrets import is_secret_name, secrets_in
 from gpuflow.tasks.summaries import MAX_TEXT_LENGTH, StandIn, ValueSummary, summarize
 
 #: Each is stored with every attempt, and is a column of its kind's model.
@@ -42,6 +43,9 @@ _MAX_ITEMS = 512
 #: Sizes multiply, and the product must stay finite.
 _MAX_MAGNITUDE = 1e40
 
+#: A framework's keys and tokens name tasks.
+_FRAMEWORK_NAMES = FRAMEWORK_BOOKKEEPING | {"key"}
+
 _PATH = re.compile(r"(?:[/~]|\.\.?/).*\w.*|.*\w\.[A-Za-z]\w{0,7}/?")
 #: How Python gives the bytes of a file's name that are not UTF-8.
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -49,13 +53,24 @@ _PATH_PARAMETER = re.compile(r"(?:path|file|filename|fname|dir|directory|folder|
 
 
 class Collector:
-    """Gathers features, paths and passed functions. The first value for a name stands."""
+    """Gathers features, paths, secrets and passed functions. The first value for a name stands."""
 
-    __slots__ = ("error", "features", "functions", "in_framework", "items_left", "last_shape", "literal_bytes", "paths")
+    __slots__ = (
+        "error",
+        "features",
+        "functions",
+        "in_framework",
+        "items_left",
+        "last_shape",
+        "literal_bytes",
+        "paths",
+        "secrets",
+    )
 
     def __init__(self) -> None:
         self.features: dict[str, float | str] = {}
         self.paths: dict[str, None] = {}
+        self.secrets: tuple[str, ...] = ()
         self.functions: list[Any] = []
         #: By `id`, as a fused task may use one array in several calls.
         self.literal_bytes: dict[int, int] = {}
@@ -84,7 +99,17 @@ class Collector:
                 _add_implicit(arguments, call)
         elif not isinstance(function, type | Identity):
             arguments = _fields_of(function) | arguments
+        self._add_secrets(call, arguments)
         self.add_fields(prefix, arguments.items(), 0)
+
+    def _add_secrets(self, call: Call, arguments: Mapping[str, Any]) -> None:
+        ignored = _FRAMEWORK_NAMES if self.in_framework else BOOKKEEPING
+        named = [pair for pair in arguments.items() if pair[0] not in ignored]
+        if type(call.function) is not Identity:
+            named.append(("", call.function))  # its private attributes are not among the arguments
+        if len(call.args) > len(call.identity.positional) + 1:
+            named.append(("", call.args))  # they may be a command line
+        self.secrets += secrets_in(named)
 
     def add_fields(self, prefix: str, fields: Iterable[tuple[Any, Any]], depth: int) -> None:
         ignored = FRAMEWORK_BOOKKEEPING if self.in_framework else BOOKKEEPING

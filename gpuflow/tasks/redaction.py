@@ -1,49 +1,35 @@
-"""Keeping secrets out of the store, as far as names and shapes give them away."""
+"""Keeping secrets out of records: those that are known by value, and those that names and shapes give away."""
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gpuflow.records import Row
+from gpuflow.tasks.fingerprints import Fingerprint, fingerprints_of, known_fingerprints
+from gpuflow.tasks.secrets import places_in, spans_in
 
 HIDDEN = "***"
 
-# Matched against a name in snake case. `max_tokens`, `tokenizer` and `author` are no secrets.
-_SECRET_NAME = re.compile(
-    r"password|passwd|passphrase|credential|(^|_)secrets?(_|$)"
-    r"|(token|secret|apikey|accesskey|authorization)$|(^|_)(key|key_id|pwd|pass|auth|cookies?|signature|sig)$"
+#: The columns, of any table, that users' text can reach. The others hold gpuflow's own ids and words.
+_TEXT_COLUMNS = (
+    *("key", "kind", "function", "features", "error", "input_files", "output_files", "extra"),
+    *("message", "name", "command", "settings", "environment"),
 )
-_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]")
+#: History is found by these, so a task's secret that may be a mere word is left in them.
+_KIND_COLUMNS = ("kind", "function")
+#: Of a secret that the end of a message cuts off, fewer characters are no loss.
+_SHORTEST_STUMP = 4
+
 # The user's part ends at the last "@" before the path, but a password may hold a stray "/".
 _URL_USER = re.compile(r"(?<=://)(?:[^\s/]{1,2048}|[^\s/:@]{1,256}:(?!\d+/)[^\s@]{1,2048})@")
 _URL_QUERY = re.compile(r"(://[^\s?'\"]{0,2048})\?[^\s'\"]*")
-_NAME_AND_SIGN = re.compile(r"""(?<![\w.-])(?:(--[\w.-]{1,64}) +(?!-)|([\w.-]{1,64})["']?(?: ?= ?|: ?))""")
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:Bearer|Basic|Token) +)?[^\s,;&)}'"]+""")
 _KNOWN_TOKEN = re.compile(
     r"(?<=Bearer )[\w.~+/=-]{8,}"
     r"|\b(?:gh[pousr]_|github_pat_|glpat-|hf_|sk-|xox[abprs]-|AKIA|ASIA|eyJ)(?=[\w-]{0,64}[A-Z0-9])[A-Za-z0-9-]{16}[\w.-]*"
 )
 _LABEL = re.compile(r"[\w .+:<>-]{0,32}")
 _RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{16}")
-
-
-@lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(_WORD_BREAK.sub("_", name).lower()) is not None
-
-
-def secrets_in(named_values: Iterable[tuple[str, object]]) -> tuple[str, ...]:
-    """The values that are secret by their own name, or by a name within them, as in `storage_options`."""
-    found: dict[str, None] = {}
-    pending = [(is_secret_name(name), value, 0) for name, value in named_values]
-    for is_secret, value, depth in pending:
-        if isinstance(value, str):
-            if is_secret and value:
-                found[value] = None
-        elif depth < 6 and isinstance(value, Mapping):
-            pending += [(is_secret or is_secret_name(str(name)), item, depth + 1) for name, item in value.items()]
-        elif depth < 6 and isinstance(value, list | tuple):
-            pending += [(is_secret, item, depth + 1) for item in value]
-    return tuple(found)
 
 
 def is_label(text: str) -> bool:
@@ -61,33 +47,91 @@ def redact_urls(text: str) -> str:
     return _URL_QUERY.sub(r"\1", _URL_USER.sub("", text)) if "://" in text else text
 
 
+def redact_known(text: str) -> str:
+    """Hide the secrets that this process knows by value."""
+    return _without(known_fingerprints(), text)
+
+
 def redact_text(text: str) -> str:
-    """Hide URL credentials, well-known forms of token, and values named like a password."""
-    text = _KNOWN_TOKEN.sub(HIDDEN, redact_urls(text))
-    kept, position = [], 0
-    for named in _NAME_AND_SIGN.finditer(text):
-        name = named[1] or named[2]
-        # In messages, a bare "key" is nearly always a task's or a dict's.
-        if named.start() < position or name == "key" or not is_secret_name(name):
-            continue
-        if value := _VALUE.match(text, named.end()):
-            kept += [text[position : named.end()], HIDDEN]
-            position = value.end()
-    return "".join([*kept, text[position:]])
+    """Hide known secrets, URL credentials, well-known forms of token, and values named like a password."""
+    text = _KNOWN_TOKEN.sub(HIDDEN, redact_urls(redact_known(text)))
+    return _hide(text, [(start, end) for _, start, end in spans_in(text)])
 
 
 def redact_argv(argv: Sequence[str]) -> list[str]:
     """A command line without its secrets, as in `--token X`, `--token=X` and `TOKEN=X`."""
-    redacted = []
-    follows_secret_option = False
-    for argument in argv:
-        name, sign, _ = argument.partition("=")
-        is_secret = re.fullmatch(r"[\w.-]{1,64}", name) is not None and is_secret_name(name)
-        if follows_secret_option and not argument.startswith("--"):
-            redacted.append(HIDDEN)
-        elif is_secret and sign:
-            redacted.append(f"{name}={HIDDEN}")
-        else:
-            redacted.append(redact_text(argument))
-        follows_secret_option = is_secret and not sign and name.startswith("-")
-    return redacted
+    places = places_in(argv)
+    return [
+        argument[: places[index][1]] + HIDDEN if index in places else redact_text(argument)
+        for index, argument in enumerate(argv)
+    ]
+
+
+def redact_row(row: Row, secrets: Sequence[str] = ()) -> Row:
+    """A row without any known secret, nor those of its own task. The given row is not changed."""
+    fingerprints = known_fingerprints()
+    if secrets:
+        fingerprints += tuple(each for secret in secrets for each in fingerprints_of(secret))
+        if error := row.get("error"):
+            row = {**row, "error": _without_stump(error, secrets)}
+    if not fingerprints:
+        return row
+    # Nearly every row holds none, which one search of all its text shows.
+    texts: list[str] = []
+    _gather(map(row.get, _TEXT_COLUMNS), texts)
+    whole = "\0".join(texts)
+    found = [each for each in fingerprints if each.tail in whole and any(each.spans_in(whole))]
+    if not found:
+        return row
+    distinct = [each for each in found if not each.stands_alone or each in known_fingerprints()]
+    return row | {
+        name: _redacted(row[name], distinct if name in _KIND_COLUMNS else found, distinct)
+        for name in _TEXT_COLUMNS
+        if name in row
+    }
+
+
+def _gather(values: Iterable[Any], texts: list[str]) -> None:
+    for value in values:
+        if value is None or type(value) is float:
+            continue
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, dict):
+            texts += map(str, value)
+            _gather(value.values(), texts)
+        elif isinstance(value, list | tuple):
+            _gather(value, texts)
+
+
+def _redacted(value: Any, in_values: Sequence[Fingerprint], in_keys: Sequence[Fingerprint]) -> Any:
+    if isinstance(value, str):
+        return _without(in_values, value)
+    if isinstance(value, dict):
+        return {_redacted(key, in_keys, ()): _redacted(item, in_values, in_keys) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item, in_values, in_keys) for item in value]
+    return value
+
+
+def _without(fingerprints: Sequence[Fingerprint], text: str) -> str:
+    return _hide(text, [span for each in fingerprints if each.tail in text for span in each.spans_in(text)])
+
+
+def _without_stump(text: str, secrets: Sequence[str]) -> str:
+    """A worker shortens a long error before the scheduler sees it, perhaps in the middle of a secret."""
+    for secret in secrets:
+        start = max(len(text) - len(secret), -1)
+        while len(secret) > _SHORTEST_STUMP and (start := text.find(secret[:_SHORTEST_STUMP], start + 1)) >= 0:
+            if secret.startswith(text[start:]):
+                return text[:start] + HIDDEN
+    return text
+
+
+def _hide(text: str, spans: list[tuple[int, int]]) -> str:
+    kept, position = [], 0
+    for start, end in sorted(spans):
+        if start >= position:
+            kept += [text[position:start], HIDDEN]
+        position = max(position, end)
+    return "".join([*kept, text[position:]])

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from dask.sizeof import sizeof
 
+from gpuflow.tasks.redaction import redact_known
+
 #: (bytes, shape, name of the dtype, item size, scalar value). A container's shape is its length, a table's is its rows
 #: and columns. It is a plain tuple because it travels as msgpack.
 ValueSummary: TypeAlias = tuple[int, tuple[int, ...] | None, str | None, int | None, float | str | None]
@@ -33,7 +35,8 @@ def summarize(value: Any, nbytes: int | None = None) -> ValueSummary | None:
         if isinstance(value, os.PathLike):
             value = os.fsdecode(value)
         if isinstance(value, str) and len(value) <= MAX_TEXT_LENGTH and _is_one_line(value):
-            return sys.getsizeof(value), None, None, None, str.__str__(value)
+            # The scheduler may not know what is secret in this worker's environment.
+            return sys.getsizeof(value), None, None, None, redact_known(str.__str__(value))
         # Asking the class keeps proxies, which answer to every name, from doing any work.
         if hasattr(cls, "shape"):
             return _summarize_array(value, nbytes)
