@@ -17,7 +17,7 @@ import gpuflow
 from gpuflow.cluster import requests
 from gpuflow.cluster.compat.serializing import sending_gpu_values
 from gpuflow.cluster.protocol import FINAL_SNAPSHOT_TOPIC
-from gpuflow.cluster.provenance import run_row
+from gpuflow.cluster.provenance import run_row, tell_of_secrets
 from gpuflow.errors import ClusterError, GpuflowError, InputError
 from gpuflow.records import Row
 from gpuflow.settings import Settings
@@ -149,6 +149,7 @@ class Run:
         if self._client.status != "running":
             raise ClusterError(f"gpuflow cannot attach through a client that is {self._client.status}")
         await _check_versions(self._client)
+        await tell_of_secrets(self._client)
         answer = await self._ask(
             requests.join_run,
             settings=self._settings,

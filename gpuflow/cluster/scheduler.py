@@ -30,6 +30,7 @@ from gpuflow.placement import Activity, Lease, Placement, Policy
 from gpuflow.records import Row
 from gpuflow.settings import Settings
 from gpuflow.store import History, StoreWriter, new_run_id
+from gpuflow.tasks import redact_text
 
 logger = logging.getLogger("distributed.gpuflow")
 
@@ -156,7 +157,7 @@ class GpuflowPlugin(SchedulerPlugin):
 
     def warn(self, message: str) -> None:
         """Once: in the store, in the scheduler's log, and as a `GpuflowWarning` in every client."""
-        if message in self.warnings or len(self.warnings) >= _MOST_WARNINGS:
+        if (message := redact_text(message)) in self.warnings or len(self.warnings) >= _MOST_WARNINGS:
             return
         self.warnings[message] = None
         self.recorder.event("warning", message)
@@ -178,7 +179,7 @@ class GpuflowPlugin(SchedulerPlugin):
                 raise error
         if interference := self._interference:
             await poll(lambda: interference.is_prepared, _ADVICE_PATIENCE_S)
-        self.writer.append("runs", {**run_row, "run_id": self.run_id, "source": "live", "started_at": time.time()})
+        self.recorder.run(run_row)
         try:
             samples = self.recorder.recent_samples
             self._withdraw_dashboard = dashboard.publish(self.scheduler, self.snapshot, lambda: list(samples))
@@ -213,6 +214,8 @@ class GpuflowPlugin(SchedulerPlugin):
             await asyncio.to_thread(self.writer.close)
         except RuntimeError:  # the interpreter is exiting, and starts no more threads
             self.writer.close()
+        if self.writer.lost_records:
+            await asyncio.sleep(_TICK_S)  # Dask batches the warning, which should reach clients before this ends
         if self.scheduler.plugins.get(PLUGIN_NAME) is self:
             self.scheduler.remove_plugin(PLUGIN_NAME)
 

@@ -1,5 +1,9 @@
 """What a run leaves in the store, and what the next run learns from it."""
 
+import errno
+import os
+import warnings
+
 import dask
 import dask.array as da
 import dask.dataframe as dd
@@ -10,6 +14,7 @@ import polars as pl
 import pytest
 
 import gpuflow
+from gpuflow.analysis.runs import RunIndex
 from tests.cluster.tasks import block, hold_mb, identity
 from tests.clusters import MB, TIMEOUT_S, attached, results, rows, wait_until
 
@@ -134,6 +139,20 @@ def test_secrets_stay_out_of_the_store(client, store):
         results([client.submit(connect, "postgres://me:hunter2@db.invalid/x", token="swordfish")])
     text = repr([rows(store, table) for table in ("runs", "events", "attempts")])
     assert "hunter2" not in text and "swordfish" not in text
+
+
+def test_a_disk_that_is_full_at_close_is_told_to_the_client(client, store, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        with attached(client, store) as run:
+            run.flush()
+            monkeypatch.setattr(os, "fsync", full)
+            results(client.map(abs, range(5)))
+        wait_until(lambda: any("of this run's records are lost" in str(each.message) for each in shown))
+    assert [listing.state for listing in RunIndex(store).listings()] == ["cut_short"]
 
 
 def test_array_module_is_numpy_on_the_host(client, store):
