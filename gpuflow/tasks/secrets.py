@@ -78,7 +78,8 @@ def secrets_in(named_values: Iterable[tuple[str, object]]) -> tuple[str, ...]:
     found: list[str] = []
     pending: list[_Member] = [(name, value, "nothing", 0) for name, value in named_values]
     for name, value, inherited, depth in pending:
-        if (sort := _sort_of(type(value))) is None:
+        cls: type = type(value)
+        if (sort := _sort_of(cls)) is None:
             continue
         naming = _naming(name)
         if naming == "nothing" or (naming == "ambiguous" and inherited == "secret"):

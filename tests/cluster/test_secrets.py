@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,10 @@ MARK = "m4deup"
 
 
 def everything_in(store):
-    journals = b"".join(path.read_bytes() for path in (store / "journal").iterdir())
+    journals = b""
+    for path in (store / "journal").iterdir():
+        with suppress(FileNotFoundError):  # sealed meanwhile
+            journals += path.read_bytes()
     return repr([rows(store, table) for table in SCHEMAS]) + journals.decode("latin-1")
 
 

@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +21,7 @@ from tests.store.writing import attempt, process, statuses
 
 WRITER_ELSEWHERE = """
     import socket
+    writer_module.FIRST_SEAL_S = writer_module.LONGEST_SEAL_S = 1e9
     real_time, socket.gethostname = time.time, lambda: "another-node"
     time.time = lambda: real_time() + float(sys.argv[2])
     writer = StoreWriter(store, lambda message: None)
@@ -59,15 +61,13 @@ def test_a_wrong_clock_does_not_make_a_writer_look_gone(store, monkeypatch, writ
 
 def test_compaction_sees_a_heartbeat_whatever_the_file_systems_clock_says(store, monkeypatch):
     def until_a_heartbeat(_):
-        patch.undo()
         before = find_journals(Layout.at(store))[0].written_at
         wait_until(lambda: find_journals(Layout.at(store))[0].written_at != before)
 
     let_an_hour_pass(monkeypatch)
-    with writer_elsewhere(store), monkeypatch.context() as patch:
-        patch.setattr(compaction.time, "sleep", until_a_heartbeat)
-        with pytest.raises(StoreError, match="on another-node is writing"):
-            compact(store)
+    monkeypatch.setattr(compaction, "time", SimpleNamespace(sleep=until_a_heartbeat))
+    with writer_elsewhere(store), pytest.raises(StoreError, match="on another-node is writing"):
+        compact(store)
 
 
 def test_a_suspended_writer_takes_back_the_attempts_that_were_sealed_as_lost(store, monkeypatch):
