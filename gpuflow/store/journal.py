@@ -37,7 +37,7 @@ LOST_ERROR = "the run ended before this attempt did"
 #: A writer leaves a heartbeat every second. After this long without one, it is shown as gone.
 SILENCE_S = 60.0
 
-#: A frame's topic is one of these, or the name of a table.
+#: A frame's topic is one of these, or the name of a table. A heartbeat may hold the id of its writer's run.
 OWNER = "owner"
 HEARTBEAT = "beat"
 BEGUN = "begun"
@@ -117,6 +117,8 @@ class SegmentContents:
 
     owner: Owner | None = None
     written_at: float | None = None
+    #: Those whose rows may all lie in earlier segments.
+    run_ids: set[str] = field(default_factory=set)
     batches: defaultdict[str, list[pa.RecordBatch]] = field(default_factory=lambda: defaultdict(list))
     #: Bytes were skipped before a good frame, or no frame is good. A torn tail is no damage: a kill leaves one.
     is_damaged: bool = False
@@ -169,6 +171,8 @@ def _add_frame(contents: SegmentContents, topic: str, payload: bytes) -> bool:
             batch.validate(full=True)
             contents.batches[topic].append(batch)
             return True
+    if topic == HEARTBEAT and payload:
+        contents.run_ids.add(payload.decode(errors="replace"))
     return topic == HEARTBEAT
 
 
@@ -203,7 +207,7 @@ class Segment:
 
     def run_ids(self) -> set[str]:
         batches = (batch for batches in self.contents.batches.values() for batch in batches)
-        return {run_id for batch in batches for run_id in pc.unique(batch["run_id"]).drop_null().to_pylist()}
+        return self.contents.run_ids.union(*(pc.unique(batch["run_id"]).drop_null().to_pylist() for batch in batches))
 
     def seal(self, layout: Layout, warn: Callable[[str], None]) -> None:
         """Safe to repeat, and to do in two processes at once: the parts' names and rows come out the same."""

@@ -59,6 +59,7 @@ class JournalWriter:
         self._layout = layout
         self._warn = warn
         self._created_at = time.monotonic()
+        self._run_ids: set[str] = set()
         self._running: dict[str, Row] = {}
         #: The running attempts that are in no batch yet. Most end before they get into one.
         self._just_begun: dict[str, Row] = {}
@@ -86,6 +87,8 @@ class JournalWriter:
             if topic == "attempts" and isinstance(attempt_id := row.get("attempt_id"), str):
                 self._running.pop(attempt_id, None)
                 self._just_begun.pop(attempt_id, None)
+            elif topic == "runs" and isinstance(run_id := row.get("run_id"), str):
+                self._run_ids.add(run_id)
             rows_of.setdefault(topic, []).append(row)
         for table, rows in rows_of.items():
             self._hold(table, to_batch(table, rows, self._warn))
@@ -161,6 +164,8 @@ class JournalWriter:
 
     def _start_segment(self) -> None:
         data = encode_frame(OWNER, Owner.this_process().encode(), self._clock_offset_s)
+        for run_id in self._run_ids:
+            data += encode_frame(HEARTBEAT, run_id.encode(errors="replace"), self._clock_offset_s)
         if running := list(self._running.values()):
             data += encode_batch(BEGUN, to_batch("attempts", running, self._warn), self._clock_offset_s)
         with self._layout.publishing(segment_path(self._layout, self.writer, self._number + 1)) as file:

@@ -54,6 +54,15 @@ def test_a_killed_writer_keeps_what_it_flushed_and_its_running_attempts_are_lost
     assert (statuses(store), sealed_count(store), os.listdir(store / "journal")) == (seen, len(seen), [])
 
 
+def test_an_idle_run_is_live_after_its_rows_are_sealed(store):
+    writer = StoreWriter(store)
+    writer.append("runs", {"run_id": "run"})
+    writer.flush(seal=True)
+    assert live_runs(store) == {"run"}
+    writer.close()
+    assert live_runs(store) == set()
+
+
 def test_rows_reach_the_disk_without_a_flush(store):
     code = """
         from gpuflow.store import read
