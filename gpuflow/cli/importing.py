@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -80,9 +81,13 @@ class _StoredTasks:
 
     def __init__(self, store: StorePath) -> None:
         self._ids: set[str] = set()
+        #: How many tasks each earlier import added.
+        self.counts: list[int] = []
         if Layout.at(store).tables.is_dir():
-            ids = read(store, columns=["attempt_id"])["attempt_id"]
-            self._ids.update(ids.filter(pc.starts_with(ids, _PREFIX)).to_pylist())
+            rows = read(store, columns=["attempt_id", "run_id"])
+            rows = rows.filter(pc.starts_with(rows["attempt_id"], _PREFIX))
+            self._ids.update(rows["attempt_id"].to_pylist())
+            self.counts = sorted(set(pc.value_counts(rows["run_id"]).field("counts").to_pylist()))
         self._earlier_tasks = {attempt_id.rpartition("-")[0] for attempt_id in self._ids}
 
     def add(self, attempt_id: str) -> None:
@@ -101,7 +106,7 @@ def _add_trace(run: Imported, trace: Trace, path: Path, stored: _StoredTasks, ba
     for number, task in enumerate(trace.tasks, 1):
         _complete(task.row, number, backend, default_kind)
     # Each of Snakemake's files is a job of its own, even if its figures equal another's. Other traces may overlap.
-    ids = _attempt_ids(trace.tasks, run.occurrences if trace.source == snakemake.SOURCE else Counter())
+    ids = _attempt_ids(trace.tasks, run.occurrences if trace.source == snakemake.SOURCE else Counter(), stored)
     for task, attempt_id in zip(trace.tasks, ids, strict=True):
         # A guess follows the file's name, and a copy under another name is still the same job.
         if stored.has(attempt_id, of_any_kind=is_guessed):
@@ -151,16 +156,31 @@ def _is_kind(name: str) -> bool:
     return bool(name.strip()) and name.isprintable() and len(name) <= MAX_NAME_LENGTH
 
 
-def _attempt_ids(tasks: list[TracedTask], seen: Counter[tuple[str, str]]) -> list[str]:
-    """A task that nothing tells from others is known by the whole file, in whatever order that lists them."""
+def _attempt_ids(tasks: list[TracedTask], seen: Counter[tuple[str, str]], stored: _StoredTasks) -> list[str]:
+    """A task that nothing tells from others is known by the whole file, in whatever order that lists them.
+
+    In a file that has grown, that is the file as it was when the task was imported.
+    """
     marks = [_fingerprint([task.row["backend"], task.identity or _contents(task.row)]) for task in tasks]
-    whole = _fingerprint(sorted(marks))
-    ids = []
+    occurrences = []
     for task, mark in zip(tasks, marks, strict=True):
-        kind = task.row["kind"]
-        seen[mark, kind] += 1
-        own = _fingerprint([mark, seen[mark, kind], None if task.identity else whole])
-        ids.append(f"{_PREFIX}{own}-{_fingerprint(kind)[:8]}")
+        seen[mark, task.row["kind"]] += 1
+        occurrences.append(seen[mark, task.row["kind"]])
+
+    @cache
+    def whole(length: int) -> str:
+        return _fingerprint(sorted(marks[:length]))
+
+    def id_of(index: int, length: int) -> str:
+        own = _fingerprint([marks[index], occurrences[index], None if tasks[index].identity else whole(length)])
+        return f"{_PREFIX}{own}-{_fingerprint(tasks[index].row['kind'])[:8]}"
+
+    ids: list[str] = []
+    while (start := len(ids)) < len(tasks):
+        lengths = [len(tasks), *(start + count for count in stored.counts if start + count < len(tasks))]
+        known = (each for each in lengths if stored.has(id_of(start, each), of_any_kind=False))
+        length = next(known, len(tasks))
+        ids += [id_of(index, length) for index in range(start, length)]
     return ids
 
 

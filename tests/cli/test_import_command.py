@@ -147,6 +147,13 @@ def test_a_trace_that_has_grown_adds_only_its_new_tasks():
     assert len(sealed()) == 4
 
 
+def test_a_table_without_times_that_has_grown_adds_only_its_new_rows():
+    rows = ["a,1", "a,2", "a,1", "a,3", "a,2"]
+    for length in (2, 3, 5, 5, 3):
+        imported(save("\n".join(["kind,peak_bytes", *rows[:length]])))
+    assert sorted(sealed()["peak_bytes"]) == [1, 1, 2, 2, 3]
+
+
 def test_equal_rows_of_different_tables_are_different_tasks():
     imported(save("kind,peak_bytes\na,1\na,2"))
     imported(save("kind,peak_bytes\na,1\na,3"))
@@ -190,6 +197,8 @@ def test_a_file_whose_name_is_not_utf8():
 def test_secrets_stay_out():
     imported(save("kind,peak_bytes,api_token,source\na,1,hunter2,https://me:hunter2@example.org/x"))
     assert json.loads(sealed()["features"][0]) == {"source": "https://example.org/x"}
+    imported(save("kind,peak_bytes,password,label,error\nb,1,made-up,made-up,made-up was refused"))
+    assert "made-up" not in repr(read(STORE).to_pylist())
 
 
 def test_benchmark_files_are_one_run_and_a_wrong_guess_of_the_rule_can_be_put_right():
