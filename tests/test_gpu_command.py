@@ -169,3 +169,11 @@ def test_the_meters_cost_is_timed_with_and_without_it(tmp_path):
     assert all(
         figures[call][side] > 0 for call in ("allocation_and_free_s", "launch_s") for side in ("with", "without")
     )
+
+
+def test_overflow_is_timed_against_the_device_for_each_meter(tmp_path):
+    argv = [sys.executable, "-m", "benchmarks.overflow_cost", "-o", tmp_path / "figures.json"]
+    subprocess.run(argv, cwd=ROOT, env=Machine.create(tmp_path / "machine").environment(), timeout=170, check=True)
+    rows = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    assert [row["way"] for row in rows] == ["CuPy"] * 5 + ["cudaMalloc"] * 5
+    assert all(row["slowdown"] == row["overflow_s"] / row["device_s"] for row in rows)

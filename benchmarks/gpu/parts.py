@@ -23,8 +23,9 @@ def gpu_tests(selection: str) -> str:
     )
 
 
-_METER, _LIBRARIES, _PARTICLES = _TESTED_FIRST = (
+_METER, _OVERFLOW, _LIBRARIES, _PARTICLES = _TESTED_FIRST = (
     "tests/devices/test_driver_meter.py",
+    "tests/devices/test_cuda_overflow.py",
     "tests/cuda_libraries",
     "tests/plugins/test_examples.py",
 )
@@ -33,18 +34,20 @@ PARTS = {
     "meter": {
         "doctor": Step("gpuflow doctor --json", 35),
         "driver-meter": Step(gpu_tests(_METER), 55),
-        "libraries": Step(gpu_tests(_LIBRARIES), 170),
+        "overflow": Step(gpu_tests(_OVERFLOW), 25),
+        "libraries": Step(gpu_tests(_LIBRARIES), 210),
         "denoise": Step("gpuflow run --backend cuda --name denoise workflows/denoise.py --check", 45),
         "training": Step("gpuflow run --backend cuda --name training workflows/training.py", 40),
         "particles": Step(gpu_tests(_PARTICLES), 55),
     },
     "tests": {
         "meter-cost": Step("benchmarks.driver_meter_cost -o FIGURES", 25),
+        "overflow-cost": Step("benchmarks.overflow_cost -o FIGURES", 15),
         "facts": Step("benchmarks.cuda_facts -o FIGURES", 35),
-        "other-tests": Step(gpu_tests(" ".join(["tests", *(f"--ignore={path}" for path in _TESTED_FIRST)])), 215),
+        "other-tests": Step(gpu_tests(" ".join(["tests", *(f"--ignore={path}" for path in _TESTED_FIRST)])), 195),
     },
     "throughput": {
-        "throughput": Step("benchmarks.side_by_side.throughput --time-limit SECONDS -o FIGURES", 420),
+        "throughput": Step("benchmarks.side_by_side.throughput --time-limit SECONDS -o FIGURES", 360),
     },
     "models": {
         "calibrate": Step("gpuflow calibrate --json", 35),

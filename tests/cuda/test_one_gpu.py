@@ -137,9 +137,13 @@ def test_when_nvml_fails_tasks_finish_with_one_warning_and_null_metrics(one_work
 
 def test_the_energy_of_attempts_and_idle_time_adds_up_to_the_counter(one_worker, store):
     _, client = one_worker
+
+    def hold_beside(name, names, seconds):
+        return work.meet(MB, f"energy {name}", [f"energy {each}" for each in names]), work.hold(MB, seconds)
+
     with attached(client, store):
-        results([client.submit(work.hold, MB, 0.3)])
-        results(client.map(work.hold, [MB] * 6, [0.4, 0.3, 0.2, 0.3, 0.2, 0.4], pure=False))
+        results([client.submit(hold_beside, "a", "a", 0.3)])
+        results([client.submit(hold_beside, name, "bcd", at / 10) for at, name in enumerate("bcd", 2)])
     attempts = sorted(rows(store), key=lambda row: row["started_at"])
     samples = [row for row in rows(store, "samples") if row["energy_j"] is not None]
     assert attempts[0]["energy_method"] == "nvml_counter"

@@ -1,13 +1,12 @@
 """Programs under the driver meter, on a fake GPU."""
 
-import sys
 from importlib.util import find_spec
 
 import pytest
 
 import gpuflow
 from gpuflow.errors import GpuflowWarning
-from tests.clusters import MB, TIMEOUT_S, results, rows
+from tests.clusters import MB, TIMEOUT_S, results, rows, wait_until
 from tests.cuda import work
 from tests.cuda.clusters import attached, fake_client
 from tests.fake_gpu import build_program, card
@@ -74,12 +73,14 @@ def test_programs_share_where_nvml_hides_their_ids(one_worker, store, tmp_path):
     assert [(row["peak_bytes"], row["peak_method"]) for row in rows(store)] == [(200 * MB, "driver_meter")] * 2
 
 
-def test_a_program_that_escapes_the_meter_is_sampled(one_worker, store):
+def test_a_program_that_escapes_the_meter_is_sampled(one_worker, store, tmp_path):
     machine, client = one_worker
-    code = "from tests.fake_gpu import driver as d; import time; d.use_device(); d.allocate(300 * 10**6); time.sleep(2)"
-    argv = ["env", f"LD_LIBRARY_PATH={machine.environment()['LD_LIBRARY_PATH']}", sys.executable, "-c", code]
+    unmetered = ["env", f"LD_LIBRARY_PATH={machine.environment()['LD_LIBRARY_PATH']}"]
     with attached(client, store):
-        results(client.compute([gpuflow.command(argv)]))
+        future = client.compute(gpuflow.command([*unmetered, build_program(PROGRAM), tmp_path, "a", "seen", 300, 0]))
+        wait_until(lambda: client.run(work.held_bytes).popitem()[1] > 250 * MB)
+        (tmp_path / "seen").touch()
+        results([future])
     assert [(row["peak_bytes"], row["peak_method"]) for row in rows(store)] == [(320 * MB, "nvml_process")]
 
 

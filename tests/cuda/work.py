@@ -6,6 +6,7 @@ import time
 from distributed import Event
 
 import gpuflow
+from gpuflow.cluster.attempt import open_backends
 from tests.clusters import wait_until
 from tests.fake_gpu import driver, runtime
 
@@ -52,6 +53,10 @@ def train(size_bytes, seconds=0.1, until=lambda: True):
     ended_at = time.time()
     driver.free(address)
     return started_at, ended_at, size_bytes, os.getpid()
+
+
+def held_bytes():
+    return open_backends[-1].read().held_bytes
 
 
 def fake_runtime():

@@ -3,6 +3,8 @@ from tests.devices.conftest import (  # noqa: F401
     _real_machine,
     _sampled_machine,
     cuda,
+    fake,
+    gpu,
     pytest_pyfunc_call,
     sampled,
 )

@@ -3,13 +3,16 @@
 import ctypes
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.devices.lab import MB, TIMEOUT_S, about, overflow
 from tests.devices.test_driver_meter import BLOCK, WAYS, in_thread, program, start_program, take
+from tests.devices.test_real_gpu import LONG_CYCLES, store_late
 from tests.fake_gpu import CONTEXT_BYTES, driver
 
 MEMORY_TYPE, HOST_POINTER, IS_MANAGED = 2, 4, 8
@@ -178,6 +181,8 @@ def test_a_block_that_overflowed_passes_for_device_memory(cuda, way):
     found = cupy.cuda.runtime.pointerGetAttributes(inside)
     assert (found.type, found.device, found.devicePointer, found.hostPointer) == (DEVICE, 0, inside, 0)
     assert driver.fetch("cuPointerGetAttribute", MEMORY_TYPE, inside) == DEVICE
+    start = driver.fetch(driver.entry_point("cuMemGetAddressRange"), ctypes.byref(size := ctypes.c_size_t()), inside)
+    assert (start, size.value) == (inside + 1 - BLOCK, BLOCK)
     with pytest.raises(driver.DriverError, match="INVALID_VALUE"):
         driver.fetch("cuPointerGetAttribute", HOST_POINTER, inside)
     assert driver.fetch("cuPointerGetAttribute", MEMORY_TYPE, driver.fetch("cuMemHostAlloc", MB, 0)) == HOST
@@ -201,6 +206,66 @@ def test_a_block_that_stands_for_managed_memory_takes_its_hints_and_the_cpus_rea
         driver.call(driver.entry_point("cuMemAdvise"), take(MB), MB, read_mostly, on_the_device)
 
 
+def test_cupys_kernels_compute_in_pinned_ram_what_they_do_on_the_device(gpu):
+    cupy, values = gpu.open().arrays, np.random.default_rng(0).integers(0, 7, 4 * MB)
+
+    def task():
+        array = cupy.asarray(values)
+        square = array[: 512 * 512].reshape(512, 512).astype("f8")
+        return [each.get() for each in (cupy.sort(array), cupy.bincount(array), square @ square, cupy.fft.fft2(square))]
+
+    found, measured = gpu.measure(task, 0, overflow)
+    assert measured.overflow_bytes >= 2 * values.nbytes and np.array_equal(found[0], np.sort(values))
+    for part, expected in zip(found, gpu.measure(task)[0], strict=True):
+        np.testing.assert_allclose(part, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_kernels_compute_in_the_driver_meters_overflow(gpu, way):
+    cupy, (allocate, free) = gpu.open().arrays, WAYS[way]
+    counts = cupy.arange(BLOCK // 8)
+
+    def task():
+        driver.use_device()
+        block = allocate()
+        address = driver.map_physical(block, BLOCK) if way == "virtual" else block
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, BLOCK, None), 0)
+        array = cupy.ndarray(counts.shape, counts.dtype, memory)
+        array.data.memset_async(0, BLOCK)
+        array += counts
+        array *= 3
+        found = array.get()
+        if way == "virtual":
+            driver.call("cuMemUnmap", address, BLOCK)
+        free(block)
+        return found
+
+    found, measured = gpu.measure(task, 0, overflow)
+    assert measured.overflow_bytes == BLOCK and np.array_equal(found, 3 * np.arange(BLOCK // 8))
+
+
+@pytest.mark.parametrize("way", ["plain", "stream-ordered", "cupy"])
+def test_on_a_card_too_a_free_waits_for_the_kernels(gpu, way):
+    cupy = gpu.open().arrays
+
+    def task():
+        driver.use_device()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            arrays = [gpu.empty(MB)] if way == "cupy" else []
+            address = (
+                arrays[0].data.ptr if arrays else take(MB) if way == "plain" else driver.allocate_async(MB, stream.ptr)
+            )
+            store_late(cupy, np.uint64(address), LONG_CYCLES // 5)
+            event = stream.record()
+            if arrays:
+                arrays.clear()
+            else:
+                driver.free(address) if way == "plain" else driver.free_async(address, stream.ptr)
+            return event.done
+
+    assert gpu.measure(task, 0, overflow)[0]
+
+
 def test_a_contexts_end_frees_what_overflowed(fake):
     meter = fake.open().meter(0, overflow)
     meter.run(lambda: (take(BLOCK), driver.allocate_async(BLOCK)))
@@ -218,6 +283,15 @@ def test_each_of_several_waiting_threads_gets_an_answer_of_its_own(fake):
     measured = fake.measure(task, 0, lambda total_bytes: overflow(asked.append(total_bytes)), has_slot=True)[1]
     assert measured.overflow_bytes == 70 * MB <= sum(asked)
     assert backend.resident_bytes() == 0
+
+
+def test_an_fft_plan_that_overflowed_is_not_kept_for_later_tasks(fake):
+    backend, plans = fake.open(), []
+    sys.modules["cupy.cuda.cufft"] = SimpleNamespace()
+    backend.arrays.fft.config.get_plan_cache = lambda: plans
+    meter = backend.meter(0, overflow)
+    meter.run(lambda: plans.append(fake.empty(BLOCK)))
+    assert (meter.overflow_bytes, meter.close().overflow_bytes) == (0, BLOCK)
 
 
 def test_a_program_overflows_and_what_it_never_freed_is_written_off(cuda):

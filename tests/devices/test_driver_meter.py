@@ -297,6 +297,25 @@ def test_a_blocked_allocation_overflows_when_the_workers_loop_is_stuck_but_not_w
     assert meter.overflow_bytes == (0 if is_working else BLOCK)
 
 
+def test_allocations_wait_again_only_once_a_stuck_loop_has_beaten(fake):
+    backend, gate, silence_ns = fake.open(), Gate(), loaded_meter().silence_ns
+
+    def task():
+        take(BLOCK)
+        silence_ns.value = 10 * TIMEOUT_S * 10**9
+        take(BLOCK)
+        backend.beat()
+        take(BLOCK)
+
+    silence_ns.value = 10**8
+    backend.beat()
+    meter, future = fake.start(task, 0, gate)
+    in_thread(lambda: wait_until(lambda: meter.overflow_bytes == 2 * BLOCK))  # this thread is the loop, and must idle
+    gate.answer(meter, BLOCK)
+    future.result(TIMEOUT_S)
+    assert (meter.live_bytes, meter.overflow_bytes) == (BLOCK, 2 * BLOCK)
+
+
 def test_a_request_that_another_waiter_takes_back_is_made_again(fake):
     fake.open()
     account = DriverAccount.open(0, lambda _: setattr(account.page, "limit_bytes", BLOCK) or LimitAction.RETRY)

@@ -169,6 +169,7 @@ class CudaBackend:
         with suppress(RuntimeError):
             if holder := self._shared.slot.holder:
                 self._shared.audit.sample(holder)
+            self._shared.caches.release_overflow()
             before_bytes = self._held_bytes()
             free_bytes = self._free_bytes()
             # A block that comes or goes between the readings must not count as both free and held.

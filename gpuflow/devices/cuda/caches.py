@@ -89,8 +89,7 @@ class Caches:
         self.tensors = StoredTensors()
 
     def release(self, effort: Effort = Effort.EVERYTHING) -> None:
-        is_waiting = any(each.account.waits_in_driver for each in self._slot.running)
-        is_torch_locked = is_waiting and libraries.blocks_under_a_lock()
+        is_torch_locked = self._is_torch_locked()
         if not is_torch_locked:
             self.tensors.let_go()
             if effort is Effort.EVERYTHING:
@@ -104,6 +103,22 @@ class Caches:
                 self.plans.release()
             if effort >= Effort.POOLS:
                 self._release_pools()
+
+    def release_overflow(self) -> None:
+        """A library would hand out a cached block of pinned RAM again and again. This does not wait for it.
+
+        A running task keeps such blocks until its lease has room for them, since pinning them anew is slow.
+        """
+        if holder := self._slot.holder:
+            account = holder.account
+            is_due = 0 < account.driver_overflow_bytes <= account.limit_bytes - account.live_bytes
+        else:
+            is_due = bool(self._driver and self._driver.unattributed_overflow_bytes())
+        if is_due:
+            libraries.empty_caches(is_torch_locked=self._is_torch_locked(), waits=False)
+
+    def _is_torch_locked(self) -> bool:
+        return any(each.account.waits_in_driver for each in self._slot.running) and libraries.blocks_under_a_lock()
 
     def _release_pools(self) -> None:
         self._upstreams.release_caches()

@@ -203,6 +203,8 @@ class CudaMeter:
         tenant, account, caches = self.tenant, self._account, self._shared.caches
         if driver := account.driver:
             driver.count_processes()  # writes off those that have ended
+        if account.overflow_bytes:
+            caches.plans.release()  # a work area in RAM would slow every later transform
         if account.used_driver_at_ns or tenant.most_sampled_bytes:
             before_bytes = account.driver_bytes + account.driver_overflow_bytes
             caches.release(Effort.LIBRARIES)

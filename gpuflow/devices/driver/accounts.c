@@ -30,6 +30,8 @@ static __thread struct account *thread_account;
 /* When the event loop of this process's worker last ran, or 0 where there is none, and the clock of its thread. */
 static _Atomic int64_t heartbeat_ns;
 static _Atomic clockid_t loop_clock;
+/* The beat after which it was found stuck. A library may make many allocations under its lock, and only one waits. */
+static _Atomic int64_t last_beat_ns;
 
 static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER, context_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct payer joined;
@@ -198,10 +200,12 @@ struct sign_of_life {
 static bool is_worker_stuck(struct sign_of_life *last) {
     int64_t beat_ns = heartbeat_ns;
     if (!beat_ns) return false;
+    if (beat_ns == last_beat_ns) return true;
     struct sign_of_life now = {now_ns(), read_ns(loop_clock)};
     bool has_worked = (now.worked_ns - last->worked_ns) * WORKING_ONE_IN > now.at_ns - last->at_ns;
     if (has_worked || beat_ns > last->at_ns) *last = now;
-    return now.at_ns - last->at_ns > gpuflow_silence_ns;
+    if (now.at_ns - last->at_ns > gpuflow_silence_ns) last_beat_ns = beat_ns;
+    return beat_ns == last_beat_ns;
 }
 
 enum wait_end { ANSWERED, WORKER_IS_STUCK, WORKER_IS_GONE };

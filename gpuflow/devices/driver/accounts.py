@@ -216,6 +216,9 @@ class DriverMeter:
         """Charge a block to whoever pays for the calling thread, until `credit`. It may wait at their limit."""
         return Tier(self._charge(key, size_bytes))
 
+    def unattributed_overflow_bytes(self) -> int:
+        return int(self._unattributed.shares[0].overflow_bytes)
+
     def unattributed_bytes(self) -> int:
         return int(self._unattributed.shares[0].held_bytes)
 

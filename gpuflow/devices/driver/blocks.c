@@ -126,13 +126,13 @@ void end_free(struct block *block, bool was_freed) {
     pthread_mutex_unlock(&lock);
 }
 
-bool has_overflowed(uint64_t address, enum block_kind *kind) {
+bool has_overflowed(uint64_t address, struct block *found) {
     if (!overflow_count) return false;
     pthread_mutex_lock(&lock);
     struct block *block = find(PLAIN, address);
     if (block && block->kind == MAPPING) block = find(PHYSICAL, block->handle);
     bool has = block && block->tier == PINNED_RAM;
-    if (has) *kind = block->kind;
+    if (has) *found = *block;
     pthread_mutex_unlock(&lock);
     return has;
 }

@@ -44,6 +44,7 @@ result create_pinned(uint64_t *handle, size_t size, const struct allocation_prop
 
 EXPORTED result cuPointerGetAttribute(void *value, int attribute, pointer address);
 EXPORTED result cuPointerGetAttributes(unsigned count, int *attributes, void **values, pointer address);
+EXPORTED result cuMemGetAddressRange_v2(pointer *start, size_t *size, pointer address);
 /* The hints for managed memory. A CUmemLocation is passed as 64 bits. */
 EXPORTED result cuMemAdvise(pointer address, size_t size, int advice, int device);
 EXPORTED result cuMemAdvise_v2(pointer address, size_t size, int advice, uint64_t location);

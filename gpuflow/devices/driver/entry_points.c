@@ -319,6 +319,7 @@ static const struct {
     {"cuMemUnmap", 10020, cuMemUnmap, NULL},
     {"cuPointerGetAttribute", 4000, cuPointerGetAttribute, NULL},
     {"cuPointerGetAttributes", 7000, cuPointerGetAttributes, NULL},
+    {"cuMemGetAddressRange", 3020, cuMemGetAddressRange_v2, NULL},
     {"cuMemAdvise", 12020, cuMemAdvise_v2, NULL},
     {"cuMemAdvise", 8000, cuMemAdvise, NULL},
     {"cuMemPrefetchAsync", 12020, cuMemPrefetchAsync_v2, cuMemPrefetchAsync_v2_ptsz},

@@ -81,16 +81,18 @@ def blocks_under_a_lock() -> bool:
     return bool(_started_torch()) and (f"{_RELEASE_LOCK}:True" not in options or "expandable_segments:True" in options)
 
 
-def empty_caches(*, is_torch_locked: bool) -> None:
+def empty_caches(*, is_torch_locked: bool, waits: bool = True) -> None:
     """Give the device what PyTorch has cached and what Numba has yet to free.
 
     It is done in a thread of its own, since it needs PyTorch's lock, which a blocked allocation may hold.
     """
     torch = None if is_torch_locked else _started_torch()
     if torch or _numba_contexts():
-        done = threading.Event()
-        _requests(os.getpid()).put((torch, done))
-        done.wait(_EMPTYING_TIMEOUT_S)
+        done, requests = threading.Event(), _requests(os.getpid())
+        if waits or requests.empty():
+            requests.put((torch, done))
+        if waits:
+            done.wait(_EMPTYING_TIMEOUT_S)
 
 
 def _torch_options(environment: Mapping[str, str]) -> tuple[str, str]:

@@ -103,8 +103,8 @@ void record_block(struct block fields);
 /* Call it before the driver frees, since another thread may be given the same address at once. NULL if unknown. */
 struct block *begin_free(enum block_kind kind, uint64_t key);
 void end_free(struct block *block, bool was_freed);
-/* Whether the address is anywhere in a block that has overflowed, and if so, what kind of block was asked for. */
-bool has_overflowed(uint64_t address, enum block_kind *kind);
+/* Whether the address is anywhere in a block that has overflowed, and if so, a copy of that block. */
+bool has_overflowed(uint64_t address, struct block *found);
 /* A physical block lives until every handle to it is released and every mapping of it is gone. */
 void retain_physical(uint64_t handle);
 void release_physical(uint64_t handle);

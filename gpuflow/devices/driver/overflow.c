@@ -51,7 +51,8 @@ result create_pinned(uint64_t *handle, size_t size, const struct allocation_prop
     DRIVER(cuDeviceGetAttribute, (int *, int, int), &node, DEVICE_HOST_NUMA_ID, where->location_id);
     struct physical_properties in_ram = {
         .where = {where->type, where->handle_types, LOCATION_HOST_NUMA, node < 0 ? 0 : node}};
-    return as_allocation(DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, &in_ram, flags));
+    return as_allocation(
+        DRIVER(cuMemCreate, (uint64_t *, size_t, const void *, uint64_t), handle, size, &in_ram, flags));
 }
 
 /* ---- A block that has overflowed passes for what was asked for ----
@@ -69,25 +70,36 @@ static bool correct(void *value, int attribute, enum block_kind kind) {
 }
 
 result cuPointerGetAttribute(void *value, int attribute, pointer address) {
-    enum block_kind kind;
+    struct block block;
     result status = DRIVER(cuPointerGetAttribute, (void *, int, pointer), value, attribute, address);
-    if (status == SUCCESS && has_overflowed(address, &kind) && !correct(value, attribute, kind)) return INVALID_VALUE;
+    if (status == SUCCESS && has_overflowed(address, &block) && !correct(value, attribute, block.kind))
+        return INVALID_VALUE;
     return status;
 }
 
 result cuPointerGetAttributes(unsigned count, int *attributes, void **values, pointer address) {
-    enum block_kind kind;
+    struct block block;
     result status =
         DRIVER(cuPointerGetAttributes, (unsigned, int *, void **, pointer), count, attributes, values, address);
-    if (status == SUCCESS && has_overflowed(address, &kind))
-        for (unsigned index = 0; index < count; index++) correct(values[index], attributes[index], kind);
+    if (status == SUCCESS && has_overflowed(address, &block))
+        for (unsigned index = 0; index < count; index++) correct(values[index], attributes[index], block.kind);
     return status;
+}
+
+/* The driver promises an answer only for device memory. Numba asks it for a block's size. */
+result cuMemGetAddressRange_v2(pointer *start, size_t *size, pointer address) {
+    struct block block;
+    if (!has_overflowed(address, &block) || block.kind == PHYSICAL)
+        return DRIVER(cuMemGetAddressRange_v2, (pointer *, size_t *, pointer), start, size, address);
+    if (start) *start = block.key;
+    if (size) *size = block.size_bytes;
+    return SUCCESS;
 }
 
 /* The driver would reject a hint about where pinned RAM is to live. */
 static bool stands_for_managed(pointer address) {
-    enum block_kind kind;
-    return has_overflowed(address, &kind) && kind == MANAGED;
+    struct block block;
+    return has_overflowed(address, &block) && block.kind == MANAGED;
 }
 
 #define HINT(name, type, ...) return stands_for_managed(address) ? SUCCESS : DRIVER(name, type, __VA_ARGS__)

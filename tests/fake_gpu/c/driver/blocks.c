@@ -89,7 +89,8 @@ CUresult cuPointerGetAttributes(unsigned number, CUpointer_attribute *which, voi
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *bytes, CUdeviceptr address) {
     ENTER_HEALTHY;
     const struct block *block = block_at(address);
-    if (!block) return CUDA_ERROR_NOT_FOUND;
+    /* CUDA's manual promises no answer for pinned RAM. */
+    if (!block || block->kind == PINNED) return CUDA_ERROR_NOT_FOUND;
     if (start) *start = block->address;
     if (bytes) *bytes = block->bytes;
     return CUDA_SUCCESS;
