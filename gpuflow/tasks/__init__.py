@@ -1,6 +1,6 @@
 """What a task is, before it runs: its kind, its features and the user's hints."""
 
-from gpuflow.tasks.description import Description, describe
+from gpuflow.tasks.description import Description, describe, redact_error
 from gpuflow.tasks.files import stat_files, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
@@ -16,6 +16,7 @@ __all__ = [
     "check_graph_api",
     "describe",
     "redact_argv",
+    "redact_error",
     "redact_row",
     "redact_text",
     "secrets_in",

@@ -20,7 +20,7 @@ from gpuflow.tasks.fingerprints import learn_secrets
 from gpuflow.tasks.graph import WRAPPERS, Call, invocations
 from gpuflow.tasks.hints import Hints, evaluate, hints_of, parse_features, parse_peak
 from gpuflow.tasks.kinds import Identity, Kind, identify, is_collective, kind_of, named
-from gpuflow.tasks.redaction import redact_text
+from gpuflow.tasks.redaction import redact_row, redact_text
 from gpuflow.tasks.secrets import is_secret_name, secrets_in
 from gpuflow.tasks.summaries import INTERMEDIATE, StandIn, ValueSummary
 
@@ -135,6 +135,18 @@ def describe(run_spec: Any, inputs: Mapping[Any, ValueSummary | int]) -> Descrip
             exclusive=any(hints.exclusive for hints, _ in calls.hinted),
             restartable=False if any(hints.restartable is False for hints, _ in calls.hinted) else None,
         )
+
+
+def redact_error(text: str, run_spec: Any, values: Mapping[Any, Any]) -> str:
+    """For a worker, which has the values of a task's inputs. The scheduler never sees a scattered password."""
+    calls = _TaskCalls()
+    secrets: tuple[str, ...] = ()
+    with suppress(Exception):
+        # As a summary's scalar, a value stands for itself.
+        for invocation in invocations(run_spec, {key: (0, None, None, None, value) for key, value in values.items()}):
+            calls.add(*invocation)
+        secrets = _collect(calls).secrets
+    return str(redact_row({"error": text}, secrets)["error"])
 
 
 def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> Description:

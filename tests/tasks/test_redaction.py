@@ -6,8 +6,9 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
+from dask._task_spec import Task, TaskRef
 
-from gpuflow.tasks import redact_argv, redact_row, redact_text, secrets_in
+from gpuflow.tasks import redact_argv, redact_error, redact_row, redact_text, secrets_in
 from gpuflow.tasks.fingerprints import own_fingerprints
 
 
@@ -129,3 +130,11 @@ def test_a_word_is_hidden_only_where_it_stands_alone_and_leaves_the_kind():
 
 def test_a_secret_that_a_shortened_error_cuts_through_is_hidden():
     assert redact_row({"error": "refused: long0made0"}, ["long0made0up0value"]) == {"error": "refused: ***"}
+
+
+def test_a_worker_hides_the_secrets_among_a_tasks_inputs():
+    def connect(options, password, host): ...
+
+    task = Task("connect", connect, TaskRef("a"), TaskRef("b"), TaskRef("c"))
+    values = {"a": {"token": "from-a-task"}, "b": "was-scattered", "c": "db-host"}
+    assert redact_error("db-host refused from-a-task, was-scattered", task, values) == "db-host refused ***, ***"
