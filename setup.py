@@ -39,8 +39,8 @@ setup(
     ext_modules=[
         Extension(
             "gpuflow.devices._numpy_account",
-            ["gpuflow/devices/_numpy_account.c", "gpuflow/devices/overflow.c"],
-            depends=["gpuflow/devices/overflow.h"],
+            [f"gpuflow/devices/{name}.c" for name in ("_numpy_account", "overflow", "ram/pages", "ram/sampler")],
+            depends=["gpuflow/devices/overflow.h", "gpuflow/devices/ram/ram.h"],
             include_dirs=[numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,

@@ -53,6 +53,7 @@ _PEAK_METHODS = {
     "rmm_counters": "from RMM's own counters",
     "jax_counters": "from JAX's own counters",
     "nvml_process": "sampled from NVML for the whole process",
+    "process_rss": "sampled: NumPy's arrays and its share of the worker's other resident memory",
     "process_tree_pss": "sampled from the process tree's host memory",
     "imported": "as another tool reported it",
 }

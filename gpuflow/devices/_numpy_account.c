@@ -18,6 +18,7 @@
 #include <time.h>
 
 #include "overflow.h"
+#include "ram/ram.h"
 
 #define MAX_STEPS 63 /* with the open step, records.MAX_USAGE_POINTS */
 #define MAX_BLOCK_BYTES ((size_t)1 << 60)
@@ -30,6 +31,7 @@ enum { RETRY, OVERDRAW, REFUSE, OVERFLOW }; /* contract.LimitAction */
 typedef struct {
     _Alignas(16) int64_t size;
     Slab *slab; /* NULL on the heap */
+    Pages *pages;
 } Header;
 
 typedef struct {
@@ -55,7 +57,7 @@ typedef struct {
     unsigned long thread;
     unsigned forks;
     pthread_mutex_t mutex; /* guards the rest; never held while waiting for the GIL */
-    int64_t live, peak, limit, overdrawn, overflow, most_overflow;
+    int64_t live, peak, limit, overdrawn, overflow, most_overflow, recent_peak;
     bool is_running, is_asking, is_closed;
     double origin_s, asked_at_s;
     Curve curve;
@@ -129,6 +131,7 @@ static void settle(Account *self, int64_t live_change, int64_t overflow_change) 
     int64_t held = self->live + self->overflow;
     if (self->is_running) {
         if (held > self->peak) self->peak = held;
+        if (held > self->recent_peak) self->recent_peak = held;
         if (self->overflow > self->most_overflow) self->most_overflow = self->overflow;
         if (self->live - self->limit > self->overdrawn) self->overdrawn = self->live - self->limit;
         if (held != self->curve.open_bytes)
@@ -202,20 +205,24 @@ static Header *on_heap(Header *block, size_t size) {
         madvise((char *)block + offset, size - offset, MADV_HUGEPAGE);
     }
 #endif
-    *block = (Header){(int64_t)size, NULL};
+    *block = (Header){(int64_t)size, NULL, pages_add(block + 1, (int64_t)size)};
     return block;
 }
 
 static Header *in_file(const Account *self, size_t size) {
     Slab *slab;
     Header *block = overflow_allocate(self->overflow_folder, size + sizeof(Header), &slab);
-    if (block) *block = (Header){(int64_t)size, slab};
+    if (block) *block = (Header){(int64_t)size, slab, NULL};
     return block;
 }
 
 static void release(Account *self, Header *block) {
     if (!block->slab) {
+        Header header = *block;
+        pages_remove(header.pages, header.size);
+        pages_discard(block + 1, header.size);
         free(block);
+        pages_removed(header.pages, header.size);
         return;
     }
     lock(self);
@@ -269,8 +276,13 @@ static Header *resized_in_file(Account *self, Header *old, size_t size) {
 }
 
 static Header *resized_on_heap(Account *self, Header *old, size_t size) {
-    if (old && old->slab) return moved(self, old, on_heap(malloc(size + sizeof(Header)), size));
-    return on_heap(realloc(old, size + sizeof(Header)), size);
+    if (!old || old->slab) return moved(self, old, on_heap(malloc(size + sizeof(Header)), size));
+    Header header = *old;
+    pages_remove(header.pages, header.size);
+    Header *block = realloc(old, size + sizeof(Header));
+    on_heap(block ? block : old, block ? size : (size_t)header.size);
+    pages_removed(header.pages, header.size);
+    return block;
 }
 
 /* Never refused, not even by a full disk: some callers, pandas among them, ignore the failure and crash. */
@@ -401,6 +413,14 @@ static PyObject *account_close(Account *self, PyObject *Py_UNUSED(nothing)) {
     return usage;
 }
 
+static PyObject *account_take_recent_peak(Account *self, PyObject *Py_UNUSED(nothing)) {
+    lock(self);
+    int64_t bytes = self->recent_peak;
+    self->recent_peak = self->curve.open_bytes;
+    unlock(self);
+    return PyLong_FromLongLong(bytes);
+}
+
 static PyObject *account_get(Account *self, void *offset) {
     lock(self);
     int64_t bytes = *(int64_t *)((char *)self + (size_t)offset);
@@ -422,6 +442,7 @@ static PyMethodDef account_methods[] = {
     {"enter", (PyCFunction)account_enter, METH_O, NULL},
     {"leave", (PyCFunction)account_leave, METH_NOARGS, NULL},
     {"set_limit", (PyCFunction)account_set_limit, METH_O, NULL},
+    {"take_recent_peak_bytes", (PyCFunction)account_take_recent_peak, METH_NOARGS, NULL},
     {"close", (PyCFunction)account_close, METH_NOARGS, NULL},
     {NULL},
 };
@@ -448,7 +469,8 @@ PyMODINIT_FUNC PyInit__numpy_account(void) {
     overflow_start();
     PyObject *module = PyModule_Create(&module_definition);
     PyObject *type = PyType_FromSpec(&account_spec);
-    if (module && (!type || PyModule_AddObjectRef(module, "NumpyAccount", type))) Py_CLEAR(module);
+    if (module && (!type || PyModule_AddObjectRef(module, "NumpyAccount", type) || sampler_add_to(module)))
+        Py_CLEAR(module);
     Py_XDECREF(type);
     return module;
 }

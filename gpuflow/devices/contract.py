@@ -107,10 +107,22 @@ class Measurement:
     #: What a program held beside its peak, as sampled: its CUDA contexts and code.
     unmetered_bytes: int | None = None
     host_peak_bytes: int | None = None
+    #: The most RAM that the audit charged to it beyond what was metered. None where there is no audit.
+    audited_bytes: int | None = None
+    #: What its result holds in a library's own memory, as far as the audit can tell.
+    hidden_result_bytes: int = 0
     #: The most that it held in the next tier.
     overflow_bytes: int = 0
     #: Rows of `kernels`, without the ids.
     kernels: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Entry:
+    """Stands for a stored value while that is on the device."""
+
+    #: What the value is known to hold where it cannot be looked into.
+    hidden_bytes: int = 0
 
 
 class Meter(Protocol):
@@ -169,8 +181,11 @@ class Backend(Protocol):
     def arrays(self) -> ModuleType:
         """NumPy or CuPy."""
 
-    def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False) -> Meter:
-        """The task that has the process's slot is charged for whatever no other task's own thread allocates."""
+    def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False, kind: str = "") -> Meter:
+        """The task that has the process's slot is charged for whatever no other task's own thread allocates.
+
+        What earlier tasks of its `kind` did helps the audit of RAM to tell it from its co-tenants.
+        """
 
     def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter: ...
 
@@ -180,9 +195,10 @@ class Backend(Protocol):
     def beat(self) -> None:
         """Call this every second from the thread that answers the gates. A blocked allocation fails if it stops."""
 
-    def adopt(self, value: object) -> int:
+    def adopt(self, value: object, entry: Entry | None = None) -> int:
         """Count a stored value's unmetered buffers as resident, each once, until they die.
 
+        Bytes, text and hidden memory give no sign of their death, and count for as long as the entry lives.
         Returns the device bytes that a copy of the value would take on another worker.
         """
 

@@ -106,6 +106,6 @@ def _packages() -> Iterator[Finding]:
 def _host_meter() -> Finding:
     from gpuflow.devices import host
 
-    if host.unlimited_account() is None:
+    if host.ram_meter("") is None:
         return "NumPy meter", None, f"{host.NO_EXTENSION}; {host.BUILD_ADVICE}"
     return "NumPy meter", True, "numpy_allocator"

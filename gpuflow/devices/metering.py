@@ -95,7 +95,7 @@ class AccountMeter:
 
     @property
     def is_importing(self) -> bool:
-        return _is_importing(sys._current_frames().get(self._thread))
+        return is_importing(sys._current_frames().get(self._thread))
 
     def set_limit(self, limit_bytes: int) -> int:
         return self._account.set_limit(limit_bytes)
@@ -155,7 +155,7 @@ class AccountMeter:
 
     def _at_limit(self, size_bytes: int, can_refuse: bool) -> LimitAction:
         # Whoever could grant the memory may need the module's import lock first.
-        if _is_importing(sys._getframe()):
+        if is_importing(sys._getframe()):
             return LimitAction.OVERDRAW
         was_interruptible = self._is_interruptible
         try:
@@ -181,7 +181,7 @@ class AccountMeter:
         return LimitAction.RETRY if self.live_bytes + size_bytes < asked_bytes else action
 
 
-def _is_importing(frame: FrameType | None) -> bool:
+def is_importing(frame: FrameType | None) -> bool:
     """Whether the task that this frame belongs to is inside an import."""
     while frame is not None and frame.f_code is not AccountMeter.run.__code__:
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuflow.devices.walking import PLAIN_TYPES, arrays_in
+from gpuflow.devices.walking import PLAIN_TYPES, Remainder, arrays_in
 
 
 class Buffer(NamedTuple):
@@ -41,12 +41,12 @@ class Residents:
         #: A holder can die in any thread, even one that has the lock, so its death is only noted here.
         self._dead: deque[tuple[Hashable, int]] = deque()
 
-    def adopt(self, value: object, footprint_of: Callable[[Any], Footprint]) -> int:
+    def adopt(self, value: object, footprint_of: Callable[[Any], Footprint], remainder: Remainder | None = None) -> int:
         """Watch the buffers of every array in the value. Returns the bytes of a copy."""
-        if type(value) in PLAIN_TYPES:
+        if remainder is None and type(value) in PLAIN_TYPES:
             return 0
         copy_bytes = 0
-        for array in arrays_in(value):
+        for array in arrays_in(value, remainder):
             # An array of a kind that cannot be read stays uncounted; its task must not fail for that.
             with suppress(Exception):
                 footprint = footprint_of(array)
@@ -60,6 +60,12 @@ class Residents:
             with self._lock:
                 self._forget_dead()
         return self._total_bytes
+
+    def died_bytes(self) -> int:
+        """Of all the buffers that it has counted and that are gone."""
+        with self._lock:
+            self._forget_dead()
+            return self.adopted_bytes - self._total_bytes
 
     def watch(self, buffer: Buffer) -> None:
         watch = (buffer.key, id(buffer.holder))

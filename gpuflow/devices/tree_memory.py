@@ -43,7 +43,7 @@ class TreeMemory:
 
 def kernel_oom_kills() -> int:
     """How many processes the kernel has killed for want of memory, on the machine or in any cgroup."""
-    return _read_numbers("/proc/vmstat").get("oom_kill", 0)
+    return read_numbers("/proc/vmstat").get("oom_kill", 0)
 
 
 def _borrows(process: _Process, parent: _Process | None) -> bool:
@@ -57,11 +57,11 @@ def _has_shrunk(pid: int, process: _Process) -> bool:
 
 
 def _read_process(pid: int, *, with_pss: bool) -> _Process | None:
-    status = _read_numbers(f"/proc/{pid}/status")
+    status = read_numbers(f"/proc/{pid}/status")
     if "VmRSS" not in status:
         return None
     # Without the roll-up, as for a setuid program, the resident size errs on the safe side.
-    rollup = _read_numbers(f"/proc/{pid}/smaps_rollup") if with_pss else {}
+    rollup = read_numbers(f"/proc/{pid}/smaps_rollup") if with_pss else {}
     return _Process(
         parent=status["PPid"],
         virtual_bytes=status["VmSize"] * 1024,
@@ -72,7 +72,7 @@ def _read_process(pid: int, *, with_pss: bool) -> _Process | None:
     )
 
 
-def _read_numbers(path: str) -> dict[str, int]:
+def read_numbers(path: str) -> dict[str, int]:
     try:
         with open(path, encoding="ascii", errors="replace") as file:
             lines = [line.split() for line in file]

@@ -5,8 +5,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
+from operator import length_hint
 from typing import Any, TypeAlias
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes, range})
@@ -33,6 +35,8 @@ _ARRAYS = frozenset(
         "pyarrow.ChunkedArray",
         "pyarrow.RecordBatch",
         "pyarrow.Table",
+        "polars.DataFrame",
+        "polars.Series",
         "numba.DeviceNDArrayBase",
         "rmm.DeviceBuffer",
         "cudf.DataFrame",
@@ -124,7 +128,58 @@ def array_library_of(kind: type) -> str | None:
     return _anatomy_of(kind)[0]
 
 
-def arrays_in(value: object) -> Iterator[Any]:
+#: The `sys.getsizeof` of their objects is true, and runs no code of a user's.
+_SIZED_LIBRARIES = frozenset({"builtins", "array", "collections", "_io"})
+#: An object of these libraries that refers to nothing holds nothing either.
+_OPEN_LIBRARIES = (sys.stdlib_module_names | _MACHINERY | {"numpy", "pandas"}) - {"ctypes"}
+#: An object of this size is told apart from the rest, since other values may hold it too.
+LARGE_OBJECT_BYTES = 2**16
+
+
+@dataclass(slots=True)
+class Remainder:
+    """What a value holds in RAM outside its arrays: text, bytes and Python's own objects."""
+
+    #: By id.
+    large_bytes: dict[int, int] = field(default_factory=dict)
+    small_bytes: int = 0
+    #: It has parts that could not be looked into, as a handle on a library's own memory.
+    may_hide_more: bool = False
+    _seen: dict[int, object] = field(default_factory=dict)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.small_bytes + sum(self.large_bytes.values())
+
+    def add(self, parts: list[object]) -> None:
+        for part in parts:
+            if id(part) in self._seen:
+                continue
+            self._seen[id(part)] = part
+            kind = type(part)
+            if kind in PLAIN_TYPES or library_of(kind) in _SIZED_LIBRARIES:
+                size_bytes = _own_bytes(part)
+                if size_bytes >= LARGE_OBJECT_BYTES:
+                    self.large_bytes[id(part)] = size_bytes
+                else:
+                    self.small_bytes += size_bytes
+            elif library_of(kind) not in _OPEN_LIBRARIES and not array_library_of(kind):
+                self.may_hide_more |= all(each is kind for each in gc.get_referents(part))
+
+    def extrapolate(self, unseen_count: int) -> None:
+        self.may_hide_more = True
+        self.small_bytes += self.small_bytes * unseen_count // MAX_OBJECTS
+
+
+def _own_bytes(part: object) -> int:
+    with suppress(Exception):  # a view that has been released
+        if type(part) is memoryview and isinstance(part.obj, bytes | bytearray):
+            return part.nbytes
+        return sys.getsizeof(part)
+    return 0
+
+
+def arrays_in(value: object, remainder: Remainder | None = None) -> Iterator[Any]:
     """Each array once, the shallow ones first. A part that cannot be opened is passed over."""
     # The objects are kept as well as their ids, since some parts are made on demand.
     seen: dict[int, object] = {}
@@ -135,6 +190,9 @@ def arrays_in(value: object) -> Iterator[Any]:
         with suppress(Exception):
             parts = list(islice(container, _PARTS_PER_TURN))
         objects_left -= len(parts)
+        if remainder:
+            with suppress(Exception):
+                remainder.add(parts)
         for part in () if PLAIN_TYPES.issuperset(map(type, parts)) else parts:
             kind: type = type(part)
             if kind in PLAIN_TYPES or id(part) in seen:
@@ -148,6 +206,8 @@ def arrays_in(value: object) -> Iterator[Any]:
                     pending.append(iter(inner))
         if len(parts) == _PARTS_PER_TURN:
             pending.append(container)
+    if remainder and pending:
+        remainder.extrapolate(sum(map(length_hint, pending)))
 
 
 def gpu_arrays_in(value: object) -> Iterator[Any]:

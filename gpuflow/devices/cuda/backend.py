@@ -14,7 +14,7 @@ from cupy.cuda import runtime
 
 from gpuflow.devices import faults, mps, nvml
 from gpuflow.devices.account import AllocationTracker
-from gpuflow.devices.contract import DeviceInfo, Effort, Gate, Meter, ProgramMeter, Telemetry
+from gpuflow.devices.contract import DeviceInfo, Effort, Entry, Gate, Meter, ProgramMeter, Telemetry
 from gpuflow.devices.cuda.allocator import Allocator
 from gpuflow.devices.cuda.audit import Audit
 from gpuflow.devices.cuda.caches import Caches, FftPlans
@@ -30,6 +30,7 @@ from gpuflow.devices.cuda.usage import ProcessUsage
 from gpuflow.devices.discovery import current_allocation
 from gpuflow.devices.driver import installation, libraries
 from gpuflow.devices.driver.accounts import loaded_meter
+from gpuflow.devices.host import exempt_thread_from_audit
 from gpuflow.devices.programs import MeteredGpuProgramMeter, SampledGpuProgramMeter
 from gpuflow.errors import DeviceError
 
@@ -124,8 +125,8 @@ class CudaBackend:
             },
         )
 
-    def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False) -> Meter:
-        return CudaMeter(self._shared, limit_bytes, gate, has_slot)
+    def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False, kind: str = "") -> Meter:
+        return CudaMeter(self._shared, limit_bytes, gate, has_slot, kind)
 
     def program_meter(self, limit_bytes: int | None, gate: Gate, device_ids: Sequence[str]) -> ProgramMeter:
         if device_ids and self.device.is_exclusive_process and self._shared.context.exists:
@@ -143,12 +144,13 @@ class CudaBackend:
     def exempt_thread(self) -> None:
         libraries.spare_graph_captures()
         self._shared.allocator.exempt_thread()
+        exempt_thread_from_audit()
 
     def beat(self) -> None:
         if driver := self._shared.driver:
             driver.beat(False)
 
-    def adopt(self, value: object) -> int:
+    def adopt(self, value: object, entry: Entry | None = None) -> int:
         return self._usage.adopt(value)
 
     def resident_bytes(self) -> int:

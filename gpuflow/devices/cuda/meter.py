@@ -45,7 +45,7 @@ class SharedParts:
 
 
 class CudaMeter:
-    def __init__(self, shared: SharedParts, limit_bytes: int | None, gate: Gate, has_slot: bool) -> None:
+    def __init__(self, shared: SharedParts, limit_bytes: int | None, gate: Gate, has_slot: bool, kind: str) -> None:
         self._shared, self._gate = shared, gate
         is_placed, limit_bytes = limit_bytes is not None, UNLIMITED_BYTES if limit_bytes is None else limit_bytes
         driver = DriverAccount.open(limit_bytes, self._make_room_for_driver) if shared.driver else None
@@ -55,7 +55,7 @@ class CudaMeter:
         shared.tenants.add(self.tenant)
         self._one_request = threading.Lock()
         self._capture = shared.kernels and shared.kernels.capture()
-        self._host_peak_bytes: int | None = None
+        self._ram = host.ram_meter(kind)
 
     @property
     def live_bytes(self) -> int:
@@ -127,7 +127,9 @@ class CudaMeter:
             measurement.usage = []  # a cache gives nothing back until the end
         if tenant.is_uncertain and not peak_bytes:
             measurement = Measurement(None, None, is_per_process=tenant.used_process_state)
-        measurement.host_peak_bytes = self._host_peak_bytes
+        if self._ram:
+            ram = self._ram.close()
+            measurement.host_peak_bytes, measurement.audited_bytes = ram.peak_bytes, ram.audited_bytes
         if shared.kernels and self._capture:
             measurement.kernels = shared.kernels.rows(self._capture)
         return measurement
@@ -189,14 +191,7 @@ class CudaMeter:
                     runtime.deviceSynchronize()
 
     def _counting_ram(self, call: Callable[[], T]) -> T:
-        if (account := host.unlimited_account()) is None:
-            return call()
-        account.enter(lambda *_: LimitAction.OVERDRAW)
-        try:
-            return call()
-        finally:
-            account.leave()
-            self._host_peak_bytes = account.peak_bytes
+        return self._ram.run(call) if self._ram else call()
 
     def _release_own_caches(self) -> None:
         """What emptying a library's cache takes off the account shows that the task has used that cache."""
