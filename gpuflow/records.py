@@ -42,6 +42,7 @@ class Estimate:
     pattern: Pattern | None = None
     #: Its memory can be told from its co-tenants' only by process.
     is_per_process: bool = False
+    #: An upper bound on its RAM beside a GPU.
     host_bytes: int = 0
     basis: str | None = None
     #: The size of its result, or of the largest of its kind.
@@ -50,6 +51,10 @@ class Estimate:
     unmetered_bytes: int = 0
     #: Nothing can tell its size, and sharing has failed it.
     is_unmeasurable: bool = False
+    #: Some of its device memory passes through no meter, so nothing holds it to a lease.
+    is_sampled: bool = False
+    #: It rests on attempts whose RAM was not audited. One task must show what they missed before the rest start.
+    needs_probe: bool = False
 
 
 #: The outcomes in a `run_ended` event that are no fault of the run's, and did not cut it short.
@@ -155,8 +160,8 @@ ATTEMPTS = pa.schema(
         "final_lease_bytes": _INT,  # the largest that it grew to
         "overdrawn_bytes": _INT,
         "peak_bytes": _INT,  # its own allocations: result included, inputs not
-        # Exact: numpy_allocator, cupy_allocator, driver_meter. Sampled: nvml_process, process_tree_pss. From another
-        # tool: imported. In older stores, a library's own counters: torch_counters, rmm_counters, jax_counters.
+        # Exact: numpy_allocator, cupy_allocator, driver_meter. Sampled: nvml_process, process_rss, process_tree_pss.
+        # From another tool: imported. In older stores, a library's own: torch_counters, rmm_counters, jax_counters.
         "peak_method": _TEXT,
         "peak_is_lower_bound": pa.bool_(),
         "host_peak_bytes": _INT,  # RAM beside the device's memory, on `cuda`

@@ -3,6 +3,7 @@
 from gpuflow.models.memory.forecaster import ROOM_AFTER_LOWER_BOUND, Forecast, Forecaster
 from gpuflow.models.memory.history import KindLearner, Observation, observations_of
 from gpuflow.models.memory.model import MemoryModel
+from gpuflow.models.memory.series import PeakSeries
 
 __all__ = [
     "ROOM_AFTER_LOWER_BOUND",
@@ -11,5 +12,6 @@ __all__ = [
     "KindLearner",
     "MemoryModel",
     "Observation",
+    "PeakSeries",
     "observations_of",
 ]
