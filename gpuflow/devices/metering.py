@@ -173,12 +173,12 @@ class AccountMeter:
         return action
 
     def _make_room(self, size_bytes: int) -> LimitAction:
-        asked_bytes = self.live_bytes + size_bytes
+        asked_bytes = self._account.live_bytes + size_bytes
         action = self._gate(asked_bytes)
         if action is not LimitAction.REFUSE or self._is_aborted:
             return action
         gc.collect()
-        return LimitAction.RETRY if self.live_bytes + size_bytes < asked_bytes else action
+        return LimitAction.RETRY if self._account.live_bytes + size_bytes < asked_bytes else action
 
 
 def is_importing(frame: FrameType | None) -> bool:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuflow.devices import Entry, LimitAction, _numpy_account, open_backend
+from gpuflow.devices.ram.audit import process_audit
 from gpuflow.devices.ram.process import read_process_ram
 from gpuflow.records import MemoryScope
 from tests.devices.lab import MB, TIMEOUT_S, Helper, Lab, about
@@ -93,6 +94,19 @@ def test_a_running_task_shows_what_it_holds_and_is_not_refused_for_it(ram):
         time.sleep(0.01)
     assert (meter.scope, meter.set_limit(0)) == (MemoryScope.UNKNOWN, near(61 * MB))
     end()
+
+
+def test_the_gate_is_asked_for_numpys_blocks_alone(ram):
+    ram.open()
+    asked = []
+
+    def task():
+        held = b"x" * (60 * MB)
+        process_audit()._release()
+        return len(held), np.empty(5 * MB, "u1")
+
+    measured(ram, task, limit_bytes=MB, gate=lambda total_bytes: asked.append(total_bytes) or LimitAction.OVERFLOW)
+    assert asked == [5 * MB]
 
 
 def untouched_then_written():
