@@ -12,6 +12,7 @@ from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.vocabulary import counted, state_words
 from gpuflow.errors import InputError
 from gpuflow.models.memory import ROOM_AFTER_LOWER_BOUND
+from gpuflow.records import json_object
 from gpuflow.settings import Settings
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_seconds, format_size
@@ -107,8 +108,10 @@ def allocation_for(run: RecordedRun) -> Allocation:
     cpus = per_node * demand.most_running()
 
     ram_bytes = None
-    if (held_bytes := packed_bytes if backend == "host" else demand.ram_beside_gpu()) is not None:
-        each_bytes = held_bytes * _MEMORY_MARGIN + _PROCESS_BYTES[backend]
+    held_bytes, measured_bytes = packed_bytes if backend == "host" else demand.ram_beside_gpu(), demand.most_rss_bytes()
+    if held_bytes is not None or measured_bytes:
+        # The workers' own memory has their libraries and spilled results, and only the attempts have programs.
+        each_bytes = max((held_bytes or 0) * _MEMORY_MARGIN + _PROCESS_BYTES[backend], measured_bytes * _MEMORY_MARGIN)
         ram_bytes = 10**9 * math.ceil((per_node * each_bytes + _OTHER_PROCESSES_BYTES) / 1e9)
     options = [f"--nodes={nodes}", *([f"--gpus-per-node={per_node}"] if backend == "cuda" else [])]
     options += ["--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
@@ -163,6 +166,12 @@ class _Demand:
         most = max([float(np.nanmax(beside)), *(self._most_at_once(rows, beside[rows]) for rows in self.by_device)])
         apart = np.flatnonzero(~self._is_on_device & self.is_timed)
         return most + self._most_at_once(apart, self._held_bytes[apart])
+
+    def most_rss_bytes(self) -> float:
+        """The most resident memory that the workers of one device were measured to have. 0 if none was."""
+        texts = pc.unique(self._run.read("samples", ["extra"])["extra"]).to_pylist()
+        sizes_bytes = (json_object(text).get("peak_rss_bytes") for text in texts)
+        return max((size for size in sizes_bytes if isinstance(size, int) and size < 2**62), default=0)
 
     def most_running(self) -> int:
         return max([1, *(round(self._most_at_once(rows, np.ones(len(rows)))) for rows in self.by_device)])

@@ -54,6 +54,12 @@ def test_stored_results_count(tmp_path):
     assert (advice.least_card_gb, advice.card_gb) == (5, 40)
 
 
+def test_the_ram_covers_what_the_workers_were_measured_to_hold(tmp_path):
+    samples = [{"device_id": "g0", "extra": {"peak_rss_bytes": size}} for size in (GB, 20 * GB, "odd", None)]
+    advice = recommend(tmp_path, [attempt("a", 0, 1, GB, host_peak_bytes=0)], samples=samples, devices=gpus(1, 1))
+    assert advice.ram_bytes == pytest.approx(20 * GB * 1.1 + GB, abs=GB)
+
+
 def test_devices_that_were_busy_together_are_kept(tmp_path):
     advice = recommend(tmp_path, [attempt(f"a{i}", 0, 90_000, GB, f"g{i}") for i in range(4)], devices=gpus(4, 2))
     assert (advice.nodes, advice.devices_per_node) == (2, 2)
