@@ -93,8 +93,9 @@ def compute(library, values):
     from numba import cuda
 
     def count(array, counts):
-        if (at := cuda.grid(1)) < array.size:
-            cuda.atomic.add(counts, int(array[at]), 1)
+        at = cuda.grid(1)
+        if at < array.size:
+            cuda.atomic.add(counts, np.int32(array[at]), 1)
 
     counts = cuda.to_device(np.zeros(7, "f4"))
     cuda.jit(count).forall(len(values))(upload(library, values), counts)
