@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import contextmanager
 
 import dask
@@ -19,7 +20,13 @@ TIMEOUT_S = 90
 
 @contextmanager
 def host_client(n_workers=1, threads=8, *, processes=False, **options):
-    """Workers in this process start in a moment. Only those in processes of their own can be killed."""
+    """Workers in this process start in a moment. Only those in processes of their own can be killed.
+
+    With `protocol="tcp"` the cluster has no key, so that workers and clients which the test starts itself can join.
+    So it is for one that starts without workers.
+    """
+    warnings.filterwarnings("ignore", "the protocol tcp has no authentication")
+    options.setdefault("protocol", "tls" if n_workers else "tcp")
     options = {"dashboard_address": None, "memory_limit": "8GB", **options}
     config = {"distributed.scheduler.validate": True, "distributed.worker.validate": True}
     if not processes:

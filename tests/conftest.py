@@ -23,6 +23,13 @@ def client():
         yield client
 
 
+@pytest.fixture
+def keyless_client():
+    """The same, on a cluster that another process can connect to."""
+    with host_client(protocol="tcp") as client:
+        yield client
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _no_default_scheduler_left():
     """Clients that close out of order leave Dask's config asking for one."""

@@ -161,10 +161,10 @@ def test_config_keys():
 
 
 def test_routes_and_metrics(client, store):
-    port = client.cluster.scheduler.http_server.port
     with attached(client, store):
         for route, text in ROUTES.items():
-            with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{route}", timeout=TIMEOUT_S) as reply:
+            url = client.dashboard_link.replace("/status", route)
+            with build_opener(ProxyHandler({})).open(url, timeout=TIMEOUT_S) as reply:
                 assert text in reply.read().decode()
     assert {family.name for family in _FAMILIES} == set(METRICS.split())
 

@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import time
-import warnings
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -17,10 +16,11 @@ from distributed import Scheduler
 from distributed.utils import get_ip_interface
 
 from gpuflow.devices.processes import ProcessTree
-from gpuflow.errors import ClusterError, GpuflowWarning, InputError
-from gpuflow.launch.credentials import job_credentials
+from gpuflow.errors import ClusterError, InputError
+from gpuflow.launch.credentials import job_credentials, warn_of_no_key
 from gpuflow.launch.local import LOOPBACK
 from gpuflow.launch.node import TOPIC, NodeOptions
+from gpuflow.launch.pages import guarded_scheduler
 from gpuflow.launch.slurm_job import SlurmJob, step_environment
 
 #: Too short for anyone to notice in a job.
@@ -72,7 +72,8 @@ async def job_cluster(job: SlurmJob, options: NodeOptions, protocol: str) -> Asy
         stack.enter_context(dask.config.set(config))
         if not (has_own_logging := dask.config.get("logging", None)):
             logging.getLogger("distributed").setLevel(logging.WARNING)
-        scheduler = await Scheduler(host=host, port=0, protocol=protocol, dashboard_address=f"{LOOPBACK}:0")
+        pages = guarded_scheduler({"dashboard_address": f"{LOOPBACK}:0"})
+        scheduler = await Scheduler(host=host, port=0, protocol=protocol, **pages)
         srun = None
         try:
             variables = config_variables(config)
@@ -98,8 +99,7 @@ def config_variables(config: Mapping[str, object]) -> dict[str, str]:
 
 
 def _ucx_config() -> Mapping[str, object]:
-    warning = "--protocol ucx has no authentication or encryption: whoever can reach these nodes can run code as you"
-    warnings.warn(warning, GpuflowWarning, stacklevel=1)
+    warn_of_no_key("--protocol ucx")
     if find_spec("distributed_ucxx") is None:
         raise ClusterError("--protocol ucx needs the package distributed-ucxx-cu12 or distributed-ucxx-cu13")
     return {"distributed.comm.require-encryption": False, "distributed-ucxx.create-cuda-context": True}

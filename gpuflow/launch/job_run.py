@@ -19,6 +19,7 @@ from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster
 from gpuflow.launch.local import LOOPBACK
 from gpuflow.launch.node import NodeOptions
+from gpuflow.launch.pages import with_token
 from gpuflow.launch.script import load_script
 from gpuflow.launch.slurm_job import SlurmJob
 from gpuflow.settings import Settings
@@ -112,7 +113,8 @@ async def run_in_job(
         if isinstance(run, GpuflowError):
             raise run
         say(f"Run {run['run_id']}: {len(run['devices'])} device(s) on {job.nodes} node(s), recording in {store}")
-        say(f"Dashboard, on this node only: http://{LOOPBACK}:{cluster.scheduler.service_ports['dashboard']}/gpuflow")
+        page = f"http://{LOOPBACK}:{cluster.scheduler.service_ports['dashboard']}/gpuflow"
+        say(f"Dashboard, on this node only: {with_token(page, cluster.scheduler)}")
 
         config = {f"gpuflow.{key}": value for key, value in {**given, "store": store}.items()}
         outcome = "error"

@@ -1,23 +1,27 @@
 """`gpuflow.local_cluster`: a cluster on this machine, with the threads that sharing needs."""
 
 import asyncio
+import copy
 import logging
 import socket
 import warnings
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from dask.system import CPU_COUNT
-from distributed import LocalCluster, SchedulerPlugin
+from distributed import LocalCluster, SchedulerPlugin, Security
 
 from gpuflow.devices import visible_gpus
 from gpuflow.devices.discovery import find_gpus
 from gpuflow.devices.node import node_limits
 from gpuflow.errors import DeviceError, GpuflowWarning, InputError
+from gpuflow.launch.credentials import lend_key_to_clients, security_in_memory, warn_of_no_key
 from gpuflow.launch.gpu_node import GpuNode, gpus_named
 from gpuflow.launch.nanny import nanny_class
+from gpuflow.launch.pages import guarded_scheduler, guarded_worker, with_token
 from gpuflow.settings import Settings
 
 #: Threads only bound the sharing: the ledger and the measured throughput decide how many are used.
@@ -29,6 +33,10 @@ LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 300
 #: With any of these, dask-cuda has RMM take memory, and so a context, as a worker starts.
 _RMM_POOL_OPTIONS = ("rmm_pool_size", "rmm_async", "rmm_managed_memory")
+#: With any of these, dask-cuda speaks UCX.
+_UCX_OPTIONS = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink")
+#: TLS, or no port at all.
+_CLOSED_PROTOCOLS = ("tls", "wss", "inproc")
 
 
 def local_cluster(
@@ -40,7 +48,10 @@ def local_cluster(
     mps: bool = False,
     **kwargs: Any,
 ) -> LocalCluster:
-    """A dask-cuda cluster on this machine's GPUs, or host workers where it has none. It listens on loopback only.
+    """A dask-cuda cluster on this machine's GPUs, or host workers where it has none.
+
+    It listens on loopback only, and answers only to its own key, which `Client(cluster)` takes from it. Its pages need
+    the token in `cluster.dashboard_link`.
 
     Parameters
     ----------
@@ -75,8 +86,6 @@ def local_cluster(
         **({} if "interface" in kwargs else {"host": LOOPBACK}),
         **kwargs,
     }
-    if kwargs.get("processes") is False and not kwargs.get("security"):
-        options.setdefault("protocol", "tcp://")  # Dask's own choice for such workers takes no host
     # Without an address of their own, Dask's HTTP servers listen on every interface.
     if options["dashboard_address"] is None:
         options["scheduler_kwargs"] = {
@@ -84,12 +93,13 @@ def local_cluster(
             "dashboard_address": f"{LOOPBACK}:0",
             **kwargs.get("scheduler_kwargs", {}),
         }
+    options = _with_key(options)
     if backend == "host" or (backend == "auto" and not visible_gpus()):
         if mps:
             warnings.warn("MPS is not started, since this cluster uses no GPU", GpuflowWarning, stacklevel=2)
         workers = 1 if n_workers is None else n_workers
         threads = threads_per_worker or host_threads(workers)
-        return LocalCluster(n_workers=workers, threads_per_worker=threads, **options)
+        return _showing_token(LocalCluster)(n_workers=workers, threads_per_worker=threads, **options)
     return _cuda_cluster(n_workers, threads_per_worker, workers_per_device, mps, options)
 
 
@@ -107,6 +117,33 @@ def import_dask_cuda() -> ModuleType:
     if find_spec("dask_cuda") is None:
         raise DeviceError("this machine has a GPU, but dask-cuda is missing; install gpuflow[cu12] or gpuflow[cu13]")
     return import_module("dask_cuda")
+
+
+def _with_key(options: dict[str, Any]) -> dict[str, Any]:
+    """The user's own key stands, and so does a protocol that cannot carry one."""
+    scheme, has_scheme, _ = (options.get("host") or "").partition("://")
+    usual = scheme if has_scheme else "ucx" if any(map(options.get, _UCX_OPTIONS)) else "tls"
+    protocol = (options.get("protocol") or usual).removesuffix("://")
+    if protocol not in _CLOSED_PROTOCOLS:
+        warn_of_no_key(f"the protocol {protocol}")
+        return options
+    security = options.get("security") or Security()  # type: ignore[no-untyped-call]
+    if security is True or (isinstance(security, Security) and not security.tls_ca_file):
+        security = security_in_memory()
+    elif isinstance(security, Security) and not security.require_encryption:
+        security = copy.copy(security)
+        security.require_encryption = True
+    lend_key_to_clients()
+    scheduler_options = guarded_scheduler(options.get("scheduler_kwargs") or {})
+    return guarded_worker(options) | {"protocol": protocol, "security": security, "scheduler_kwargs": scheduler_options}
+
+
+@cache
+def _showing_token(base: type[LocalCluster]) -> type[LocalCluster]:
+    def dashboard_link(cluster: Any) -> str:
+        return with_token(base.dashboard_link.fget(cluster), cluster.scheduler)  # type: ignore[attr-defined]
+
+    return type(base.__name__, (base,), {"dashboard_link": property(dashboard_link)})
 
 
 class _NodeCloser(SchedulerPlugin):
@@ -149,7 +186,7 @@ def _cuda_cluster(
         },
     }
     try:
-        cluster: LocalCluster = dask_cuda.LocalCUDACluster(
+        cluster: LocalCluster = _showing_token(dask_cuda.LocalCUDACluster)(
             n_workers=n_devices, threads_per_worker=threads or gpu_threads(workers_per_device), **options
         )
     except BaseException:
@@ -158,7 +195,7 @@ def _cuda_cluster(
     if copies > 1:
         # dask-cuda refuses a device named twice, so each worker's specification is copied instead.
         for name, spec in list(cluster.worker_spec.items()):
-            cluster.worker_spec.update({f"{name}.{copy}": spec for copy in range(1, copies)})
+            cluster.worker_spec.update({f"{name}.{serial}": spec for serial in range(1, copies)})
         cluster.scale(len(cluster.worker_spec))
         if not cluster.asynchronous:
             cluster.wait_for_workers(len(cluster.worker_spec), timeout=_START_TIMEOUT_S)

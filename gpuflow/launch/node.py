@@ -22,6 +22,7 @@ from gpuflow.errors import DeviceError, GpuflowError
 from gpuflow.launch.gpu_node import GpuNode
 from gpuflow.launch.local import LOOPBACK, gpu_threads, host_threads, import_dask_cuda
 from gpuflow.launch.nanny import nanny_class
+from gpuflow.launch.pages import guarded_worker
 
 #: Under this topic each node tells the scheduler, once, that its workers have joined or why they have not.
 TOPIC = "gpuflow-node"
@@ -70,9 +71,10 @@ def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack
         # Left to itself, a worker would listen on every interface and not only on the way to the scheduler.
         **({"interface": options.interface} if options.interface else {"host": get_ip(get_address_host(scheduler))}),
         "dashboard": False,
-        # A worker's HTTP server has no authentication, and would otherwise listen on every interface.
+        # A worker's HTTP server would otherwise listen on every interface.
         "dashboard_address": f"{LOOPBACK}:0",
         "death_timeout": _CONNECT_TIMEOUT_S,
+        **guarded_worker({}),
     }
     gpus = [] if options.backend == "host" else find_gpus()
     if not gpus and options.backend == "cuda":

@@ -99,13 +99,13 @@ def test_an_asynchronous_script_is_attached_to(script, store):
     assert outcomes(store) == ["ok"]
 
 
-def test_sigterm_seals_the_store(script, store, client):
+def test_sigterm_seals_the_store(script, store, keyless_client):
     path = script("""
         import time, distributed
         distributed.get_client().submit(abs, -1).result()
         time.sleep(600)
     """)
-    environment = {**os.environ, "DASK_SCHEDULER_ADDRESS": client.scheduler.address}
+    environment = {**os.environ, "DASK_SCHEDULER_ADDRESS": keyless_client.scheduler.address}
     store.mkdir()
     command = [sys.executable, "-m", "gpuflow", *OPTIONS, "--store", store, path]
     with subprocess.Popen(command, env=environment) as process:

@@ -79,7 +79,8 @@ def test_an_asynchronous_client_attaches(store):
     assert outcomes(store) == ["ok", "ok"]
 
 
-def test_a_dead_clients_run_is_sealed(client, store):
+def test_a_dead_clients_run_is_sealed(keyless_client, store):
+    client = keyless_client
     script = """
         import os, sys, distributed, gpuflow
         client = distributed.Client(sys.argv[1])
@@ -295,7 +296,7 @@ def test_a_preload_that_fails_closes_the_scheduler():
 def test_another_version_on_a_worker_is_named(store):
     with host_client(processes=True) as client:
         client.run(lambda: setattr(__import__("gpuflow"), "__version__", "0.0.0"))
-        with pytest.raises(ClusterError, match=r"is version 0\.0\.0 on worker tcp"):
+        with pytest.raises(ClusterError, match=r"is version 0\.0\.0 on worker tls"):
             gpuflow.attach(client, store)
 
 

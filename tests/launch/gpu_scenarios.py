@@ -81,7 +81,7 @@ def retire_the_first(client):
     """Its results may go to the workers that end with it."""
     train_on(client, 2)
     first = next(address for address, worker in workers_of(client).items() if worker["name"] == 0)
-    spare = client.sync(start_spare_worker, client.scheduler.address)
+    spare = client.sync(start_spare_worker, client.scheduler.address, client.security)
     values = client.scatter(list(range(1, 41)), workers=[first])
     client.retire_workers([first], close_workers=True)
     wait_until(lambda: list(workers_of(client)) == [spare.address])
@@ -90,8 +90,8 @@ def retire_the_first(client):
     return found
 
 
-async def start_spare_worker(scheduler):
-    return await Worker(scheduler, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+async def start_spare_worker(scheduler, security):
+    return await Worker(scheduler, security=security, host="127.0.0.1", dashboard_address="127.0.0.1:0")
 
 
 def close_while_starting(client):

@@ -25,7 +25,7 @@ SEE_DEVICES = """
 
 
 def test_whole_devices_on_a_cluster_that_outlives_the_workflow(tmp_path):
-    with host_client(n_workers=2) as client:
+    with host_client(n_workers=2, protocol="tcp") as client:
         client.write_scheduler_file(str(tmp_path / "scheduler.json"))
         assert run(tmp_path, SEE_DEVICES, "-j", "2", "--gpuflow-scheduler", "scheduler.json") == 0
         assert client.submit(abs, -1).result() == 1
@@ -51,7 +51,7 @@ def test_a_job_that_sharing_crowded_out_runs_again_without_retries(tmp_path):
             resources: gpu=1, gpu_mem_mb=300
             shell: "touch began; until [ -e tried ]; do sleep 0.05; done; touch {output}"
     """
-    with host_client() as client:
+    with host_client(protocol="tcp") as client:
         options = ["-j", "2", "--gpuflow-scheduler", client.scheduler.address, "--gpuflow-capacity", "2GB"]
         assert run(tmp_path, snakefile, *options) == 0
     failed, rerun = attempts(tmp_path, kind="greedy")

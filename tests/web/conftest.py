@@ -23,7 +23,7 @@ class Tab:
         page.set_default_timeout(1000 * TIMEOUT_S)
         page.on("console", lambda message: message.type in ("error", "warning") and self.errors.append(message.text))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.route(lambda address: not address.startswith(url), self._refuse)
+        page.route(lambda address: not address.startswith(url.partition("?")[0]), self._refuse)
         page.goto(url)
         page.wait_for_selector("body[data-drawn]")
 

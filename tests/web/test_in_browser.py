@@ -30,7 +30,7 @@ def hold(size_bytes, event):
 
 def test_the_live_page_follows_a_run(client, tab, tmp_path):
     with attached(client, tmp_path / MARKUP.replace("/", ""), "100MB") as run:
-        tab.open(client.dashboard_link.removesuffix("status") + "gpuflow")
+        tab.open(client.dashboard_link.replace("/status", "/gpuflow"))
         assert run.id in tab.text() and "0 finished" in tab.text()
         held = client.submit(hold, 60 * MB, release := Event())
         tab.page.wait_for_selector("#details td:text-is('60 MB')")

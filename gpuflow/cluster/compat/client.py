@@ -7,11 +7,21 @@ from importlib import import_module
 from typing import Any
 
 import distributed
-from distributed import Client
+from distributed import Client, Scheduler, Security, Worker
+from distributed.comm import normalize_address
 
 from gpuflow.cluster.compat import missing_from, override, require
 
 CLIENT_NAMES = ("_start", "_close")
+
+
+def security_of_cluster_at(address: str) -> Security | None:
+    """That of the scheduler at this address, if it or one of its workers runs in this process."""
+    require(missing_from(Scheduler, ["_instances"]) + missing_from(Worker, ["_instances"]))
+    known: list[tuple[str, Any]] = [(each.address_safe, each) for each in list(Scheduler._instances)]
+    known += [(each.scheduler.address, each) for each in list(Worker._instances)]
+    running = {at: server.security for at, server in known if server.status.name in ("running", "paused")}
+    return running.get(normalize_address(address))
 
 
 @contextmanager
