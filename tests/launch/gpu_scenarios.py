@@ -138,10 +138,10 @@ def run_a_program(client):
 
 def be_busy_client():
     fake_mps.become_client()
-    Event("busy").set()
     marker = Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"], "first")
     if not marker.exists():
         marker.touch()
+        Event("busy").set()
         time.sleep(600)
     return get_worker().name
 
