@@ -10,7 +10,7 @@ from functools import cache
 from types import CodeType, FrameType
 
 from gpuflow.cluster.attempt import Attempt
-from gpuflow.cluster.compat.worker import LOCK_WAITS, OTHER_WAITS
+from gpuflow.cluster.compat.worker import DASK_WAITS
 from gpuflow.cluster.protocol import Observed
 from gpuflow.placement import Activity
 
@@ -44,8 +44,7 @@ _DELEGATING = (
 )
 _WAITS = {
     **dict.fromkeys(_DELEGATING, Activity.BUSY),
-    **dict.fromkeys(OTHER_WAITS, Activity.WAITING),
-    **dict.fromkeys(LOCK_WAITS, Activity.LOCKED),
+    **dict.fromkeys(DASK_WAITS, Activity.WAITING),
 }
 
 
@@ -94,7 +93,7 @@ def _doing(frame: FrameType | None) -> Activity:
         if frame.f_code in waits:
             found.append(waits[frame.f_code])
         frame = frame.f_back
-    # A lock's wait contains an ordinary one.
+    # One of Dask's waits may contain a wait for a future.
     return max(found, default=Activity.IDLE)
 
 

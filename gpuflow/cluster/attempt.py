@@ -1,5 +1,6 @@
 """One attempt on a worker: what its thread does under the meter, and how the event loop steers it."""
 
+import dis
 import functools
 import inspect
 import os
@@ -16,6 +17,7 @@ from typing import Any
 
 from distributed import Reschedule
 
+from gpuflow.cluster.compat.spill import loaded
 from gpuflow.cluster.protocol import Blocked, GrantLease, Outcome
 from gpuflow.devices import (
     Aborted,
@@ -39,6 +41,9 @@ _LONGEST_PATH = 4096
 _LONGEST_ERROR = 2000
 #: A shorter task's processor time is not worth a record.
 _SHORTEST_TIMED_S = 0.03
+
+#: Leave to overflow lapses after this, so that blocks come from the device again as soon as it has room.
+_OVERFLOW_LEAVE_S = 0.1
 
 _thread = threading.local()
 #: The back ends of this process's workers, for code that runs outside a task's own thread.
@@ -98,6 +103,7 @@ class Attempt:
         self.refused_by_device = False
         self.poisoned = False
         self.refused_by_meter = False
+        self.deserves_retry = False
 
         self.input_files: list[Row] | None = None
         self.output_files: list[Row] | None = None
@@ -108,7 +114,8 @@ class Attempt:
         self._lock = threading.Lock()
         #: Held from the moment the thread blocks until it has woken. Releasing it wakes the thread.
         self._answer: threading.Lock | None = None
-        self._is_granted = self._is_unlimited = False
+        self._action, self._is_unlimited = LimitAction.REFUSE, False
+        self._overflow_limit_bytes, self._overflow_until_s = 0, 0.0
         self._wanted_bytes, self._blocked_at = 0, 0.0
         self.cancelled = threading.Event() if terms.external else _NEVER
 
@@ -148,11 +155,13 @@ class Attempt:
         _thread.attempt = self
         self.started_at, cpu_before_s, queued_before_s = time.time(), time.thread_time(), _queued_s()
         try:
+            if self.terms.overflowing_inputs:
+                data = self._load_inputs_off_device(data)
             result = self.meter.run(lambda: self._run_spec(data))
         except BaseException as error:
             self.ended_at = self._end()
             self._judge(error)
-            if self.restart_reason is None or (self.program and not self.terms.restartable):
+            if self.restart_reason is None or self.terms.is_retried_by_owner:
                 if self.refusal and self.refused_by_meter:
                     raise self.refusal.with_traceback(error.__traceback__) from (error if self.program else None)
                 raise
@@ -171,26 +180,35 @@ class Attempt:
             _thread.attempt = None
         raise Reschedule
 
+    def _load_inputs_off_device(self, data: Any) -> Any:
+        meter = self._backend.meter(0, lambda _: LimitAction.OVERFLOW, has_slot=self.terms.has_slot)
+        try:
+            return meter.run(lambda: {key: loaded(value) for key, value in data.items()})
+        finally:
+            if overflow_bytes := meter.close().overflow_bytes:
+                self.extra["overflow_bytes"] = overflow_bytes
+
     def _end(self) -> float:
         """Returns the time. One of its other threads or processes may still wait for room."""
         with self._lock:
             self._is_unlimited = True
-            self._wake(granted=False)
+            self._wake(LimitAction.REFUSE)
         return time.time()
 
     def _judge(self, error: BaseException) -> None:
         self.error_text = f"{type(error).__name__}: {_text_of(error)}"
         is_memory_error = isinstance(error, Aborted) or self._backend.is_out_of_memory(error)
         may_be_memory_error = self.backend == "cuda" and may_be_out_of_memory(error)
-        if self.refusal is not None and (is_memory_error or may_be_memory_error or self.program):
+        follows_refusal = self.program or ((is_memory_error or may_be_memory_error) and not _is_tasks_own(error))
+        if self.refusal is not None and follows_refusal:
             self.refused_by_meter, self.error_text = True, f"{type(self.refusal).__name__}: {self.refusal}"
         elif self.restart_reason is None:
             if not self.program:
                 self.poisoned = self._backend.is_poisoned_by(error)
                 self.refused_by_device |= is_memory_error or (may_be_memory_error and self.lost_room_to_sharing())
             more_room_helps = self.refused_by_device and (self.terms.external or self.backend == "cuda")
-            may_be_innocent = self.cancelled.is_set() or (self.poisoned and self.had_co_tenants)
-            if (more_room_helps or may_be_innocent) and self.terms.restartable and self.terms.lease_id is not None:
+            self.deserves_retry = more_room_helps or (self.poisoned and self.had_co_tenants)
+            if self.cancelled.is_set():  # a program that was stopped may have been asked for again
                 self.restart_reason = self.error_text
         # Dask keeps the traceback, whose frames would keep the task's arrays.
         seen: BaseException | None = error
@@ -221,22 +239,34 @@ class Attempt:
                 return LimitAction.REFUSE
             if self._is_unlimited or wanted_bytes <= self.meter.limit_bytes:
                 return LimitAction.RETRY
+            overflow_bytes = self.meter.overflow_bytes
+            has_leave = time.monotonic() < self._overflow_until_s
+            if has_leave and overflow_bytes + wanted_bytes - self.live_bytes <= self._overflow_limit_bytes:
+                return LimitAction.OVERFLOW
             answer = self._answer = threading.Lock()
             answer.acquire()
-            self._is_granted, self._wanted_bytes, self._blocked_at = False, wanted_bytes, time.time()
+            self._wanted_bytes, self._blocked_at = wanted_bytes + overflow_bytes, time.time()
             # What it does not hold is no use to it while it waits.
-            self._report(Blocked(self.terms.lease_id, self.meter.set_limit(0), wanted_bytes))
+            self._report(Blocked(self.terms.lease_id, self.meter.set_limit(0), wanted_bytes, overflow_bytes))
         answer.acquire()
         with self._lock:
             self._answer = None
-            return LimitAction.RETRY if self._is_granted else LimitAction.REFUSE
+            return self._action
 
     # On the event loop
 
     def grow(self, limit_bytes: int) -> None:
         with self._lock:
             self.meter.set_limit(limit_bytes)
-            self._wake(granted=True)
+            self._overflow_until_s = 0.0
+            if self.program:
+                self.refusal = None  # it has recovered, and how it ends is its own doing
+            self._wake(LimitAction.RETRY)
+
+    def overflow(self, limit_bytes: int) -> None:
+        with self._lock:
+            self._overflow_limit_bytes, self._overflow_until_s = limit_bytes, time.monotonic() + _OVERFLOW_LEAVE_S
+            self._wake(LimitAction.OVERFLOW)
 
     def lift_limit(self) -> None:
         self._is_unlimited = True
@@ -245,7 +275,7 @@ class Attempt:
     def refuse(self, error: Exception) -> None:
         with self._lock:
             self.refusal = error
-            self._wake(granted=False)
+            self._wake(LimitAction.REFUSE)
 
     def restart(self, reason: str) -> None:
         with self._lock:
@@ -253,7 +283,7 @@ class Attempt:
             if self.program:
                 self.program.abort()  # told of a failed allocation, it might write its outputs another way
             else:
-                self._wake(granted=False)
+                self._wake(LimitAction.REFUSE)
 
     def cancel(self) -> None:
         if self.terms.external:
@@ -287,6 +317,8 @@ class Attempt:
         measured = self.close()
         if measured.unmetered_bytes:
             self.extra["unmetered_bytes"] = measured.unmetered_bytes
+        if measured.overflow_bytes:
+            self.extra["overflow_bytes"] = self.extra.get("overflow_bytes", 0) + measured.overflow_bytes
         if measured.is_per_process:
             self.extra["opaque"] = True
         was_cut_short = not has_returned and measured.peak_bytes is not None
@@ -308,13 +340,14 @@ class Attempt:
             extra=self.extra,
             kernels=measured.kernels,
             refused_by_device=self.refused_by_device and (self.terms.external or self.backend == "cuda"),
+            deserves_retry=self.deserves_retry,
         )
 
-    def _wake(self, *, granted: bool) -> None:
+    def _wake(self, action: LimitAction) -> None:
         if self._answer is not None and self._answer.locked():
-            self._is_granted = granted
+            self._action = action
             self.stalled_s += time.time() - self._blocked_at
-            if not granted:
+            if action is LimitAction.REFUSE:
                 self.refused_bytes = self._wanted_bytes
             self._answer.release()
 
@@ -322,7 +355,21 @@ class Attempt:
 _NEVER = threading.Event()
 #: Errors can be each other's cause.
 _MAX_CAUSES = 8
+_RAISE = bytes([dis.opmap["RAISE_VARARGS"]])
+_ALLOCATING_PACKAGES = frozenset({"cuda", "cupy", "gpuflow", "jax", "numba", "numba_cuda", "rmm", "torch"})
 _cpu_clock_of = getattr(time, "pthread_getcpuclockid", None)
+
+
+def _is_tasks_own(error: BaseException) -> bool:
+    """Whether a `raise` statement made it, other than an allocator's."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or isinstance(error, Aborted):
+        return False
+    frame = last.tb_frame
+    is_statement = frame.f_code.co_code[last.tb_lasti : last.tb_lasti + 1] == _RAISE
+    return is_statement and str(frame.f_globals.get("__name__")).partition(".")[0] not in _ALLOCATING_PACKAGES
 
 
 def _text_of(error: BaseException) -> str:

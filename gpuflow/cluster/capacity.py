@@ -1,5 +1,6 @@
 """How much of each device may be leased, from what its workers measure, and the devices' figures for the records."""
 
+import time
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -63,8 +64,10 @@ class DeviceMonitor:
         return [self._workers[worker.id] for worker in device.workers]
 
     def note_sample(self, state: WorkerState, sample: Sample) -> None:
-        state.sample, state.worker.host_room_bytes = sample, sample.host_room_bytes
         device = state.worker.device
+        if sample.utilisation or sample.used_bytes != state.sample.used_bytes:
+            device.computed_s = time.monotonic()
+        state.sample, state.worker.host_room_bytes = sample, sample.host_room_bytes
         self._measure(state)
         if state.worker is device.workers[0]:
             row = {**self._memory_of(device), "time": sample.at, "extra": sample.extra or None}

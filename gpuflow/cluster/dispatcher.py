@@ -8,14 +8,16 @@ from typing import Any
 from distributed import Scheduler
 
 from gpuflow.cluster import protocol
+from gpuflow.cluster.compat.renewal import results_to_renew
 from gpuflow.cluster.compat.scheduler import SchedulerGate, send_to_worker
 from gpuflow.cluster.prediction import Preparation
 from gpuflow.cluster.recorder import Recorder
 from gpuflow.cluster.registry import WorkerRegistry
 from gpuflow.cluster.task import ReadyTask, asks_for_several_gpus
+from gpuflow.cluster.unmanaged import UnmanagedQueue
 from gpuflow.cluster.worker_state import WorkerState
 from gpuflow.errors import ClusterError, GpuflowError
-from gpuflow.placement import Fail, Grant, Grow, Lease, Placement, Refuse, Restart, Revoke, Spill, Trim, Warn
+from gpuflow.placement import Fail, Grant, Grow, Lease, Overflow, Placement, Refuse, Restart, Revoke, Spill, Trim, Warn
 
 #: A task whose input cannot be received is tried again after a pause that doubles, this many times.
 _FETCH_TRIES = 6
@@ -37,7 +39,7 @@ class Dispatcher:
         self._scheduler, self._run_id, self._placement, self._registry = scheduler, run_id, placement, registry
         self._recorder, self._preparation, self._warn, self._on_fault = recorder, preparation, warn, on_fault
         self._loop = asyncio.get_running_loop()
-        self._is_due = self._is_closed = False
+        self._is_due = self._is_closed = self._has_failed = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due_s = 0.0
         self._addressees: dict[WorkerState, None] = {}
@@ -51,15 +53,24 @@ class Dispatcher:
         self._to_fail: dict[Hashable, tuple[GpuflowError, bool]] = {}
         self._failures: list[Fail] = []
         self._failed_fetches: dict[Hashable, int] = {}
+        #: For a task that is being retried: what it may have changed, and on which worker.
+        self._to_renew: dict[Hashable, tuple[list[Any], str]] = {}
         self.gate = SchedulerGate(scheduler, self.note_workers_changed, self._retry_fetch)
+        self.unmanaged = UnmanagedQueue(scheduler, self.gate, placement.policy.stall_timeout_s)
 
     def close(self) -> None:
         self._is_closed = True
-        for state in self._registry.workers.values():
-            state.orders = []  # they may be what failed
-            self.order(state, protocol.Detach())
-        self._send_orders()
         self.gate.remove()
+
+    def give_up(self) -> None:
+        """From now on every task is unmanaged."""
+        self._has_failed, self._is_due = True, False
+        self.tasks.clear()
+        self.gate.pardoned.clear()
+        self.unmanaged.device_ids = {name: state.info.device_id for name, state in self._registry.workers.items()}
+        for ts in self._scheduler.unrunnable:
+            self.unmanaged.add(ts)
+        self.wake()
 
     # What happens to tasks. These run inside Dask's transitions, which must not be entered again.
 
@@ -73,12 +84,18 @@ class Dispatcher:
             error = error or asks_for_several_gpus(task)
         if error:
             self._failures.append(Fail(task, error))
+        elif self._registry.lack_gpuflow(task.allowed):
+            self.unmanaged.add(ts)
         elif not self._preparation.hold(task):
             self._placement.submit(task, time.monotonic())
         self.wake()
 
     def note_gone(self, key: Hashable) -> None:
         """It is no longer ready or processing. A lease is closed by its worker, as the thread may still run."""
+        self.gate.pardoned.discard(key)
+        if self.unmanaged:
+            self.unmanaged.discard(key)
+            self.wake()
         if (task := self.tasks.pop(key, None)) is None:
             return
         self._restricted.pop(key, None)
@@ -93,12 +110,30 @@ class Dispatcher:
         self._placement.forget(key)
         self._to_fail.pop(key, None)
         self._failed_fetches.pop(key, None)
+        self._to_renew.pop(key, None)
+
+    def retry(self, lease: Lease, verdict: GpuflowError | None) -> None:
+        """Its task has just failed, perhaps by gpuflow's doing. Unless that is taken back here, the error stands.
+
+        `verdict` is the error to give instead, if no retry could succeed.
+        """
+        task, address = lease.task, lease.worker.id
+        assert isinstance(task, ReadyTask)
+        if self.tasks.get(task.key) is not task or task.description.restartable is False:
+            return
+        if verdict:
+            self.fail_when_ready(task.key, verdict, is_recorded=True)
+        elif not (task.external or task.restartable):
+            if (results := results_to_renew(self._scheduler.tasks[task.key], address)) is None:  # type: ignore[index]
+                return
+            self._to_renew[task.key] = results, address
+        self.gate.pardoned.add(task.key)
 
     def fail_when_ready(self, key: Hashable, error: GpuflowError, *, is_recorded: bool) -> None:
         self._to_fail[key] = (error, is_recorded)
 
     def fail_waiting(self, error: GpuflowError) -> None:
-        self._failures += [Fail(task, error) for task in self.tasks.values() if task.lease is None]
+        self._failures += [Fail(task, error) for task in self.tasks.values() if task.key in self._placement.pending]
         self.wake()
 
     def requeue(self, lease: Lease) -> None:
@@ -124,7 +159,12 @@ class Dispatcher:
         if self._is_closed:
             return
         try:
-            self._decide()
+            if self._has_failed:
+                self._is_due = False
+            else:
+                self._decide()
+            if self.unmanaged:
+                self.unmanaged.admit()
         except Exception as error:
             self._on_fault(error)
 
@@ -132,6 +172,8 @@ class Dispatcher:
         placement, now_s = self._placement, time.monotonic()
         if self._workers_changed:
             self._follow_workers()
+        if self._to_renew:
+            self._renew_inputs()
         if self._preparation:
             for task in self._preparation.take_prepared(time.time()):
                 placement.submit(task, now_s)
@@ -146,6 +188,8 @@ class Dispatcher:
                         admitted[lease.task.key] = lease.worker.id
                 case Grow(lease):
                     self._order_for(lease, protocol.GrowLease(lease.id, lease.size_bytes))
+                case Overflow(lease, limit_bytes):
+                    self._order_for(lease, protocol.OverflowLease(lease.id, limit_bytes))
                 case Trim(lease, floor_bytes):
                     self._order_for(lease, protocol.TrimLease(lease.id, floor_bytes))
                 case Revoke(lease):
@@ -197,11 +241,22 @@ class Dispatcher:
             device_ids=device_ids,
             has_slot=lease.has_slot,
             external=task.external,
-            restartable=task.reruns_itself,
+            is_retried_by_owner=task.description.is_retried_by_owner,
             is_exclusive=lease.is_exclusive and not lease.is_probe,
+            overflowing_inputs=tuple(task.inputs.keys() - lease.worker.resident_keys) if lease.inputs_overflow else (),
         )
         self._order_for(lease, order)
         return True
+
+    def _renew_inputs(self) -> None:
+        """Once Dask has taken the task's error, and before the task can be placed again."""
+        for key in self._to_renew.keys() - self.gate.pardoned:
+            results, address = self._to_renew.pop(key)
+            for dependent in {each for ts in results for each in ts.dependents}:
+                if (task := self.tasks.get(dependent.key)) and task.lease and task.lease.started_s is None:
+                    self._order_for(task.lease, protocol.RevokeLease(task.key, task.lease.id))
+            self._send_orders()
+            self.gate.drop_results(results, address)
 
     def _resubmit_without_guesses(self, task: ReadyTask) -> None:
         """A guess is no reason to refuse a task."""
@@ -212,10 +267,8 @@ class Dispatcher:
     def _fail(self, failure: Fail) -> None:
         task, error = failure.task, failure.error
         assert isinstance(task, ReadyTask)
-        if task.lease is not None:
-            self._order_for(task.lease, protocol.RefuseMemory(task.lease.id, error, aborts=True))
         if self.tasks.get(task.key) is task:
-            if task.lease is None and not task.is_recorded:
+            if not task.is_recorded:
                 self._recorder.refused(task, error)
             self.gate.fail(task.key, error)
 
@@ -228,7 +281,8 @@ class Dispatcher:
             if ws := self._scheduler.workers.get(address):
                 state.worker.resources = ws.resources
         offers: dict[str, object] = {
-            ws.address: (ws.status, dict(ws.resources)) for ws in self._scheduler.workers.values()
+            address: (ws.status, dict(ws.resources), self._registry.lack_gpuflow([address]))
+            for address, ws in self._scheduler.workers.items()
         }
         if offers != self._offers:
             self._offers = offers
@@ -243,10 +297,12 @@ class Dispatcher:
             question = (ts.loose_restrictions, *(frozenset(each or ()) for each in restrictions))
             if question not in answers:
                 answers[question] = self.gate.allowed_workers(ts)
-            if answers[question] != task.allowed:
-                task.allowed = answers[question]
-                if key in self._placement.pending:
-                    self._placement.submit(task, task.ready_s)
+            has_changed, task.allowed = answers[question] != task.allowed, answers[question]
+            if key in self._placement.pending and self._registry.lack_gpuflow(task.allowed):
+                self._placement.withdraw(key)
+                self.unmanaged.add(ts)
+            elif key in self._placement.pending and has_changed:
+                self._placement.submit(task, task.ready_s)
 
     def _retry_fetch(self, dependency: Any, address: str, why: str | None) -> None:
         for ts in dependency.waiters or ():
@@ -269,7 +325,7 @@ class Dispatcher:
     def _fetch_again(self, lease: Lease, dependency_key: Hashable) -> None:
         if lease.id in self._placement.ledger.leases and lease.started_s is None:
             self.requeue(lease)
-            self.gate.clear_failed_fetch(dependency_key, lease.worker.id)
+            self.gate.free_keys([dependency_key], lease.worker.id)
 
     def _order_for(self, lease: Lease, order: protocol.Order) -> None:
         if state := self._registry.workers.get(lease.worker.id):

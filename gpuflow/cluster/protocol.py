@@ -37,12 +37,22 @@ class GrantLease(NamedTuple):
     device_ids: tuple[str, ...] = ()
     has_slot: bool = False
     external: bool = False
-    restartable: bool = True
+    #: Once stopped it fails, and a workflow manager submits it again.
+    is_retried_by_owner: bool = False
     #: It has the device to itself, so no error of its can be put down to sharing.
     is_exclusive: bool = False
+    #: The device has no room for these, so it reads them from the next tier.
+    overflowing_inputs: tuple[Hashable, ...] = ()
 
 
 class GrowLease(NamedTuple):
+    lease_id: int
+    limit_bytes: int
+
+
+class OverflowLease(NamedTuple):
+    """For a moment, serve what does not fit from the next tier, up to this much in all."""
+
     lease_id: int
     limit_bytes: int
 
@@ -64,8 +74,6 @@ class RefuseMemory(NamedTuple):
 
     lease_id: int
     error: GpuflowError
-    #: Stop the task too, since Dask has already failed it.
-    aborts: bool = False
 
 
 class CancelTask(NamedTuple):
@@ -97,10 +105,10 @@ class ShareDevice(NamedTuple):
 
 
 class Detach(NamedTuple):
-    """Lift every limit, and run tasks without leases."""
+    """Lift every limit, and leave the worker as it was. Answered by `Detached`."""
 
 
-LeaseOrder: TypeAlias = GrowLease | TrimLease | RestartTask | RefuseMemory
+LeaseOrder: TypeAlias = GrowLease | OverflowLease | TrimLease | RestartTask | RefuseMemory
 Order: TypeAlias = GrantLease | LeaseOrder | CancelTask | RevokeLease | SpillResults | ShareDevice | Detach
 
 
@@ -172,6 +180,8 @@ class Outcome(NamedTuple):
     result: "ResultSize | None" = None
     #: The device itself, not the meter, refused it memory.
     refused_by_device: bool = False
+    #: Its error may be a co-tenant's doing, or go away with more room.
+    deserves_retry: bool = False
 
 
 class ResultSize(NamedTuple):
@@ -190,11 +200,12 @@ class Returned(NamedTuple):
 
 
 class Blocked(NamedTuple):
-    """Answered by `GrowLease`, `RestartTask` or `RefuseMemory`."""
+    """Answered by `GrowLease`, `OverflowLease`, `RestartTask` or `RefuseMemory`."""
 
     lease_id: int | None
     held_bytes: int
     wanted_bytes: int
+    overflow_bytes: int = 0
 
 
 class Trimmed(NamedTuple):
@@ -213,6 +224,7 @@ class Observed(NamedTuple):
     activity: Activity
     peak_bytes: int | None
     scope: MemoryScope
+    overflow_bytes: int = 0
 
 
 class Seceded(NamedTuple):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,7 @@ from gpuflow.settings import Settings
 
 #: Importing CUDA's libraries from a busy shared file system can take minutes.
 _GREETING_TIMEOUT_S = 120.0
-#: A worker's last report is already on its way by then.
+#: A worker that has not sent its last report by then is frozen, or so busy that closing should not wait for it.
 _FAREWELL_S = 5.0
 #: How long a nanny may take to bring a worker back.
 _RESTART_S = 90.0
@@ -76,17 +76,17 @@ class WorkerRegistry:
             raise InputError(f"capacity names {', '.join(named)}, but the devices are {', '.join(sorted(devices))}")
         self.is_complete = True
 
-    async def detach_workers(self) -> None:
-        scheduler, states = self._scheduler, self.workers
-        asking = asyncio.ensure_future(remove_worker_plugin(scheduler))
-        asked = set(scheduler.workers)
-        await asyncio.sleep(0)
-        # Dask would long go on calling workers that have left.
-        await poll(lambda: asking.done() or asked.isdisjoint(scheduler.workers), _GREETING_TIMEOUT_S)
-        if not asking.cancel():
-            asking.result()
-        # Their last reports travel on another connection than that answer.
-        await poll(lambda: all(state.has_detached for state in states.values()), _FAREWELL_S)
+    def dismiss_workers(self, run_id: str) -> None:
+        """The order travels in line with all others, so even a frozen worker obeys it when it wakes."""
+        remove_worker_plugin(self._scheduler)
+        for address in self._scheduler.workers.keys() - self._unusable.keys():
+            send_to_worker(self._scheduler, address, protocol.pack_orders(run_id, [protocol.Detach()]))
+
+    async def await_last_reports(self) -> None:
+        await poll(lambda: all(state.has_detached for state in self.workers.values()), _FAREWELL_S)
+
+    def lack_gpuflow(self, addresses: Collection[str] | None) -> bool:
+        return bool(self._unusable and addresses and all(each in self._unusable for each in addresses))
 
     def abandon(self) -> None:
         self._all_answered.set()
@@ -106,7 +106,7 @@ class WorkerRegistry:
         except GpuflowError as error:
             self._unusable[address] = str(error)
             if self.is_complete:
-                self._warn(f"gpuflow cannot run on worker {address}, so it gets no tasks: {error}")
+                self._warn(f"gpuflow cannot run on worker {address}, so it gets no tasks that others can run: {error}")
         self._stop_expecting(address)
         return state
 

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 
+import numpy as np
 from distributed import Worker
 
 from gpuflow.cluster.compat.spill import SpillHook
 from gpuflow.devices import Backend, Effort
+from gpuflow.devices.walking import arrays_in
 from gpuflow.placement import Spillable
 
 #: Dask does not say when a shuffle has let go of a part.
@@ -96,24 +98,25 @@ class StoredResults:
         if await resident_bytes(Effort.POOLS) <= target_bytes:
             return Spillable.MAYBE
         for key in self._hook.least_recently_used():
-            if (
-                key in self._on_device
-                and key in self._hook.resident
-                and key not in keep
-                and not self._hook.is_needed(key)
-            ):
-                try:
-                    self._hook.evict(key)
-                except Exception as error:  # an object that cannot be pickled, or a full disk
-                    self._warn(f"a result could not be spilled, so it stays on the device: {type(error).__name__}")
-                if await resident_bytes(Effort.POOLS) <= target_bytes:
-                    return Spillable.MAYBE
+            was_evicted = key not in keep and not self._hook.is_needed(key) and self.evict(key)
+            if was_evicted and await resident_bytes(Effort.POOLS) <= target_bytes:
+                return Spillable.MAYBE
         if thorough and await resident_bytes(Effort.EVERYTHING) <= target_bytes:
             return Spillable.MAYBE
         if self._hook.is_sending():  # what is being sent is let go afterwards
             await asyncio.sleep(_SEND_POLL_S)
             return Spillable.MAYBE
         return Spillable.NOTHING if thorough else Spillable.NO_RESULTS
+
+    def evict(self, key: Hashable) -> bool:
+        """Returns whether it was there to be evicted."""
+        if key not in self._on_device or key not in self._hook.resident or _maps_a_file(self._hook.resident[key]):
+            return False
+        try:
+            self._hook.evict(key)
+        except Exception as error:  # an object that cannot be pickled, or a full disk
+            self._warn(f"a result could not be spilled, so it stays on the device: {type(error).__name__}")
+        return True
 
     def _note_unspilled(self, key: Hashable, value: object) -> None:
         # Dask leaves a value above its own threshold spilled, and lends out a copy.
@@ -124,6 +127,11 @@ class StoredResults:
     def _note_arrived(self, key: Hashable) -> None:
         self._on_device.add(key)
         self._moves[key] = True
+
+
+def _maps_a_file(value: object) -> bool:
+    """A copy would take the room that the map does not, and what is written to it would not reach the file."""
+    return any(isinstance(array, np.memmap) and array.filename for array in arrays_in(value))
 
 
 def _can_hide_arrays(value: object) -> bool:

@@ -77,7 +77,7 @@ class GpuflowPlugin(SchedulerPlugin):
         self._timer: asyncio.TimerHandle | None = None
         self._withdraw_dashboard: Callable[[], None] | None = None
         self._ticks = 0
-        self._is_abandoned = False
+        self._is_abandoned = self._has_failed = False
         #: In `record` mode, the tasks that Dask has sent to workers.
         self._recorded_tasks: dict[Hashable, ReadyTask] = {}
 
@@ -120,9 +120,10 @@ class GpuflowPlugin(SchedulerPlugin):
     async def stop(self, outcome: str | None) -> None:
         """Detach and seal the store. The outcome is None for a run that never began."""
         if self._stopping is None:
+            self._stopping = self._loop.create_task(self._stop(outcome and ("failed" if self._has_failed else outcome)))
+            self.registry.dismiss_workers(self.run_id)
             if self.dispatcher:
                 self.dispatcher.close()
-            self._stopping = self._loop.create_task(self._stop(outcome))
         await asyncio.shield(self._stopping)
 
     async def flush(self) -> None:
@@ -201,11 +202,8 @@ class GpuflowPlugin(SchedulerPlugin):
         self._preparation.close()
         if self._scaler:
             self._scaler.close()
-        try:
-            if outcome != "scheduler_closed":
-                await self.registry.detach_workers()
-        except (OSError, TimeoutError) as error:
-            logger.info("gpuflow could not reach a worker while detaching: %r", error)
+        if outcome != "scheduler_closed" and not self._has_failed:
+            await self.registry.await_last_reports()
         compat.listen(self.scheduler, partial(detach_straggler, self.scheduler))
         if outcome:
             self.recorder.close(outcome)
@@ -222,9 +220,15 @@ class GpuflowPlugin(SchedulerPlugin):
     def _give_up(self, error: Exception) -> None:
         """A fault of gpuflow's own must cost the run its protection, not its results."""
         logger.error("gpuflow failed", exc_info=error)
-        self.warn(f"gpuflow failed and has detached, so tasks now run as on stock Dask: {error!r}")
-        self._in_background(self.stop("failed"))
-        self.registry.abandon()
+        had_failed, self._has_failed = self._has_failed, True
+        if self.dispatcher and self._timer and self.is_open and not had_failed:
+            self.warn(f"gpuflow failed and has detached, so tasks now run one to a device, unrecorded: {error!r}")
+            self.registry.dismiss_workers(self.run_id)
+            self.dispatcher.give_up()
+        else:
+            self.warn(f"gpuflow failed and has detached, so tasks now run as on stock Dask: {error!r}")
+            self._in_background(self.stop("failed"))
+            self.registry.abandon()
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_TICK_S, self._tick)
@@ -235,6 +239,20 @@ class GpuflowPlugin(SchedulerPlugin):
             self._give_up(error)
 
     def _review(self) -> None:
+        if self.dispatcher and self.dispatcher.unmanaged:
+            self.dispatcher.wake()
+        if not self._has_failed:
+            self._review_parts()
+        # What a dead client fired and forgot still runs under gpuflow.
+        if self._is_abandoned and not self.holders and not self._has_work():
+            self._in_background(self.stop("client_left"))
+
+    def _has_work(self) -> bool:
+        dispatcher = self.dispatcher
+        has_tasks = dispatcher and (dispatcher.tasks or dispatcher.unmanaged)
+        return bool(has_tasks or (not self._has_failed and any(self.recorder.running.values())))
+
+    def _review_parts(self) -> None:
         self.recorder.journal_running()
         self._objective.review()
         self.registry.review()
@@ -245,10 +263,6 @@ class GpuflowPlugin(SchedulerPlugin):
             dispatcher.note_workers_changed()
             if error := self.registry.dead_end():
                 dispatcher.fail_waiting(error)
-        # What a dead client fired and forgot still runs under gpuflow.
-        has_work = (dispatcher and dispatcher.tasks) or any(self.recorder.running.values())
-        if self._is_abandoned and not self.holders and not has_work:
-            self._in_background(self.stop("client_left"))
 
     # Dask's hooks
 
@@ -257,7 +271,10 @@ class GpuflowPlugin(SchedulerPlugin):
             return
         try:
             if dispatcher := self.dispatcher:
-                if finish == "no-worker":
+                if finish == "no-worker" and self._has_failed:
+                    dispatcher.unmanaged.add(self.scheduler.tasks[key])
+                    dispatcher.wake()
+                elif finish == "no-worker":
                     ts = self.scheduler.tasks[key]
                     dispatcher.note_ready(ready_task(ts, self._results, time.time()), ts)
                 elif start == "processing" or (start == "no-worker" and finish != "processing"):
@@ -281,6 +298,8 @@ class GpuflowPlugin(SchedulerPlugin):
         self.registry.expect(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        if self._has_failed:
+            return
         try:
             state = self.registry.workers.get(worker)
             self.registry.forget(worker)
@@ -309,8 +328,10 @@ class GpuflowPlugin(SchedulerPlugin):
         if run != self.run_id or worker not in self.scheduler.workers:
             return
         try:
-            if self._stopping:
+            if self._stopping or self._has_failed:
                 detach_straggler(self.scheduler, worker, run, events)
+            if self._has_failed:
+                return
             if state := self.registry.workers.get(worker):
                 state.clock.note_report(sent_at, time.time())
             for event in protocol.unpack_events(events):
@@ -360,6 +381,7 @@ class GpuflowPlugin(SchedulerPlugin):
                 if event.must_requeue and self.dispatcher:
                     self.dispatcher.requeue(lease)
             case protocol.Blocked():
+                placement.overflowed(lease, event.overflow_bytes, now_s)
                 placement.blocked(lease, event.held_bytes, event.wanted_bytes, now_s)
             case protocol.Trimmed():
                 placement.trimmed(lease, event.size_bytes)
@@ -368,6 +390,7 @@ class GpuflowPlugin(SchedulerPlugin):
             case protocol.Observed():
                 placement.observed(lease, event.activity, event.peak_bytes, now_s)
                 placement.set_scope(lease, event.scope)
+                placement.overflowed(lease, event.overflow_bytes, now_s)
             case protocol.Seceded():
                 placement.seceded(lease)
             case _:
@@ -394,10 +417,12 @@ class GpuflowPlugin(SchedulerPlugin):
             self._results[task.key] = KnownResult(record.id, outcome.result)
         if lease is None:
             return
-        if self.dispatcher and outcome.status == "oom" and outcome.refused_by_device:
+        verdict = None
+        if outcome.status == "oom" and outcome.refused_by_device:
             self.placement.observed(lease, Activity.BUSY, row["peak_bytes"], time.monotonic())
-            if (error := self.placement.out_of_memory(lease, outcome.error or "")) and task.reruns_itself:
-                self.dispatcher.fail_when_ready(task.key, error, is_recorded=True)
+            verdict = self.placement.out_of_memory(lease, outcome.error or "")
+        if self.dispatcher and (verdict or outcome.deserves_retry):
+            self.dispatcher.retry(lease, verdict)
         self._growths += lease.growths
         self.placement.ended(lease, time.monotonic(), work_s)
 

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuflow.cluster.compat.scheduler import is_read_only_once
 from gpuflow.cluster.protocol import ResultSize
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Estimate, Lease, Task
@@ -41,11 +40,6 @@ class ReadyTask(Task):
     estimate: Estimate | None = None
     estimated_by: tuple[str, int] | None = None
 
-    @property
-    def reruns_itself(self) -> bool:
-        """A workflow manager's job can be stopped to make room too, but it is the manager that submits it again."""
-        return self.restartable and self.description.restartable is not False
-
 
 def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> ReadyTask:
     summaries: dict[Hashable, ValueSummary | int] = {}
@@ -69,8 +63,6 @@ def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> Rea
         for holder in dependency.who_has or ():
             nearby_bytes[holder.address] = nearby_bytes.get(holder.address, 0) + size_bytes
     description = describe(ts.run_spec, summaries)
-    # A second attempt would find its part gone. Alone on the device, it meets no deadlock that would need one.
-    has_one_chance = any(map(is_read_only_once, ts.dependencies))
     return ReadyTask(
         ts.key,
         description.kind.name,
@@ -80,8 +72,8 @@ def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> Rea
         resources=ts.resource_restrictions or None,
         declared_bytes=description.peak_bytes,
         least_bytes=description.least_peak_bytes,
-        exclusive=description.exclusive or has_one_chance,
-        restartable=(description.restartable is not False or description.external) and not has_one_chance,
+        exclusive=description.exclusive,
+        restartable=bool(description.restartable or description.is_retried_by_owner),
         devices=description.devices,
         external=description.external,
         # A workflow manager retries a program under a new key.

@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any, assert_never
 
@@ -20,9 +20,11 @@ from gpuflow.cluster import compat, protocol
 from gpuflow.cluster.activity import Watch
 from gpuflow.cluster.attempt import Attempt
 from gpuflow.cluster.compat.nanny import memory_limit_bytes
+from gpuflow.cluster.compat.spill import inputs_left_spilled
 from gpuflow.cluster.compat.worker import (
     ExecutionHook,
     check_worker,
+    drop_plugin,
     is_cancelled,
     rmm_pool_limit_bytes,
     run_in_helper_threads,
@@ -63,9 +65,10 @@ class GpuflowWorkerPlugin(WorkerPlugin):
             if gpuflow.__version__ != self._version:
                 raise ClusterError(f"it has gpuflow {gpuflow.__version__}, and the scheduler {self._version}")
             check_worker(worker)
-            self._agent = Agent(worker, self._run_id, self._settings)
+            self._agent = Agent(worker, self._run_id, self._settings, lambda: drop_plugin(worker, self))
         except Exception as error:
             cause = str(error) if isinstance(error, GpuflowError) else repr(error)
+            drop_plugin(worker, self)
             compat.listen(worker, None)
             send_to_scheduler(worker, protocol.pack_events(self._run_id, [protocol.Unusable(cause)], time.time()))
 
@@ -81,8 +84,8 @@ class GpuflowWorkerPlugin(WorkerPlugin):
 class Agent:
     """One run on one worker. All of it runs on the worker's event loop."""
 
-    def __init__(self, worker: Worker, run_id: str, settings: Settings) -> None:
-        self._worker, self._run_id, self._settings = worker, run_id, settings
+    def __init__(self, worker: Worker, run_id: str, settings: Settings, on_close: Callable[[], None]) -> None:
+        self._worker, self._run_id, self._settings, self._on_close = worker, run_id, settings, on_close
         self._loop = asyncio.get_running_loop()
         # A task's context holds its meter, which the loop must not inherit.
         self._context = contextvars.copy_context()
@@ -99,6 +102,8 @@ class Agent:
         self._attempts: dict[Hashable, Attempt] = {}
         #: Results that are already counted, between their task's end and their storing.
         self._finished: set[Hashable] = set()
+        #: Those of them that lie partly in the next tier, where they would slow every task that uses them.
+        self._overflowed: set[Hashable] = set()
         self._watches: dict[Attempt, Watch] = {}
         self._serials = itertools.count()
         self._background: set[asyncio.Task[None]] = set()
@@ -117,6 +122,7 @@ class Agent:
             kernels=settings.kernels,
             driver_meter=settings.driver_meter,
             pool_limit_bytes=rmm_pool_limit_bytes(worker),
+            overflow_folder=worker.local_directory,
         )
         undo.callback(self._backend.close)
         device = self._backend.device
@@ -146,6 +152,9 @@ class Agent:
         self._timer = self._loop.call_later(settings.sample_interval_s, self._tick)
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._on_close()
         is_worker_closing = self._worker.status.name.startswith("clos")
         self._is_placing = False
         for attempt in self._attempts.values():
@@ -162,14 +171,18 @@ class Agent:
     def _fail(self, error: Exception) -> None:
         """A fault of gpuflow's own must cost the run its protection, not its results or this worker."""
         logger.error("gpuflow failed", exc_info=error)
-        self._obey(protocol.Detach())
         self._send([protocol.Failed(repr(error))])
+        with suppress(Exception):  # its last report may be what fails
+            self.close()
 
     def note_transition(self, key: Hashable, start: str, finish: str) -> None:
         if finish == "memory":
             if key not in self._finished:
                 self._stored.note_received(key)
             self._finished.discard(key)
+            if key in self._overflowed:
+                self._overflowed.remove(key)
+                self._stored.evict(key)
             self._hook.drop_run_spec(key)
         elif start == "memory":
             self._stored.note_gone(key)
@@ -200,11 +213,16 @@ class Agent:
         if self._flush_due is None:
             self._flush_due = self._loop.call_later(_START_DELAY_S, self._flush, context=self._context)
         try:
-            if self._hook.runs_in_thread(ts):
-                with self._hook.substituted(ts, attempt):
+            if not self._hook.runs_in_thread(ts):
+                event = await execute()
+            elif terms.overflowing_inputs:
+                for input_key in terms.overflowing_inputs:  # one that has just been fetched lies on the device
+                    self._stored.evict(input_key)
+                with self._hook.substituted(ts, attempt), inputs_left_spilled():
                     event = await execute()
             else:
-                event = await execute()
+                with self._hook.substituted(ts, attempt):
+                    event = await execute()
         except asyncio.CancelledError:  # a closing worker does this before it tears its plugins down
             attempt.abandon()
             raise
@@ -253,7 +271,9 @@ class Agent:
             )
         if was_cancelled:
             return attempt.outcome("cancelled", has_returned=True)
-        retained_bytes = attempt.live_bytes
+        retained_bytes = attempt.live_bytes + attempt.meter.overflow_bytes
+        if attempt.meter.overflow_bytes:
+            self._overflowed.add(attempt.terms.key)
         outcome = attempt.outcome("ok", has_returned=True)
         device_bytes, is_guess = self._stored.note_result(attempt.terms.key, event.value, retained_bytes)
         self._finished.add(attempt.terms.key)
@@ -281,9 +301,6 @@ class Agent:
                 self._report(protocol.Returned(lease_id))
             case GrantLease():
                 self._terms[order.key] = order
-            case protocol.GrowLease() | protocol.TrimLease() | protocol.RestartTask() | protocol.RefuseMemory():
-                if attempt := self._attempt_of(order.lease_id):
-                    self._steer(attempt, order)
             case protocol.CancelTask(key, lease_id):
                 if attempt := self._attempt_of(lease_id):
                     attempt.cancel()
@@ -301,17 +318,17 @@ class Agent:
                     attempt.shares_device |= is_shared
                 self._flush_soon()
             case protocol.Detach():
-                self._is_placing = False
-                for attempt in self._attempts.values():
-                    attempt.lift_limit()
-                self._terms.clear()
+                self.close()
             case _:
-                assert_never(order)
+                if attempt := self._attempt_of(order.lease_id):
+                    self._steer(attempt, order)
 
     def _steer(self, attempt: Attempt, order: LeaseOrder) -> None:
         match order:
             case protocol.GrowLease():
                 attempt.grow(order.limit_bytes)
+            case protocol.OverflowLease():
+                attempt.overflow(order.limit_bytes)
             case protocol.TrimLease() if attempt.meter.scope is MemoryScope.PROCESS:
                 self._in_background(self._trim_without_cache(order))
             case protocol.TrimLease():
@@ -320,8 +337,6 @@ class Agent:
                 attempt.restart(order.reason)
             case protocol.RefuseMemory():
                 attempt.refuse(order.error)
-                if order.aborts:
-                    attempt.meter.abort()
             case _:
                 assert_never(order)
 
@@ -397,10 +412,10 @@ class Agent:
                 continue
             if attempt.device_ids and (held_bytes := attempt.overdraft_bytes()):
                 self._events.append(protocol.Overdrew(lease_id, held_bytes))
-            watch = self._watches.setdefault(attempt, Watch())
+            watch, meter = self._watches.setdefault(attempt, Watch()), attempt.meter
             activity = watch.look(attempt, frames, self._settings.probe_patience_s)
-            observed = protocol.Observed(lease_id, activity, attempt.meter.peak_bytes, attempt.meter.scope)
-            if observed != watch.reported:
+            observed = protocol.Observed(lease_id, activity, meter.peak_bytes, meter.scope, meter.overflow_bytes)
+            if observed != watch.reported or observed.overflow_bytes:
                 watch.reported = observed
                 self._events.append(observed)
         frames.clear()  # this thread's own frame is among them, and a cycle would keep the tasks' arrays

@@ -1,7 +1,7 @@
 """The ledger and the policy: events in, decisions out. No I/O, no clock and no threads."""
 
 from gpuflow.placement.engine import Placement
-from gpuflow.placement.events import Decision, Fail, Grant, Grow, Refuse, Restart, Revoke, Spill, Trim, Warn
+from gpuflow.placement.events import Decision, Fail, Grant, Grow, Overflow, Refuse, Restart, Revoke, Spill, Trim, Warn
 from gpuflow.placement.state import (
     Activity,
     Device,
@@ -27,6 +27,7 @@ __all__ = [
     "Hardware",
     "Lease",
     "LeaseState",
+    "Overflow",
     "Placement",
     "Policy",
     "Refuse",

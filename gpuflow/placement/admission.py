@@ -13,7 +13,7 @@ from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, Worke
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
 from gpuflow.placement.scoring import Scoring
 from gpuflow.placement.sharing import Sharing
-from gpuflow.placement.state import Device, Lease, Ledger, Policy, Task, TaskPredictor, Worker
+from gpuflow.placement.state import Activity, Device, Lease, Ledger, Policy, Task, TaskPredictor, Worker
 
 #: A round looks past this many blocked tasks of a queue for one that fits, or twice as many in all, and lets this many
 #: reserve a device.
@@ -175,6 +175,9 @@ class Admission:
         """Hold a device for a blocked task, and make room on it. Returns whether that started or failed the task."""
         old = self._reservations_by_key.get(task.key)
         options = [ls for ls in options if ls.worker.device not in self._reservations and could_hold(task, ls.worker)]
+        if task.inputs and not all(ls.worker.could_take_inputs(task) for ls in options):
+            able = [w for w in open_workers(self._ledger, task) if w.could_take_inputs(task)]
+            options = [ls for ls in options if not able or ls.worker in able]
         if task.retry and task.retry.dead_ends:
             options = [ls for ls in options if not self._is_left_behind(task, ls.worker)]
         if not options:
@@ -211,29 +214,48 @@ class Admission:
         if self.filters.co_tenant_reason(lease):
             return False
         prospect = self._reclaimer.make_room(worker, need_bytes, task, self._now_s)
-        if prospect is Prospect.COMING or self.filters.slot_reason(lease):
-            return False
-        return self._try_anyway(lease, prospect)
+        return not self.filters.slot_reason(lease) and self._try_anyway(lease, need_bytes, prospect)
 
-    def _try_anyway(self, lease: Lease, prospect: Prospect, other_devices: tuple[Device, ...] = ()) -> bool:
-        """No more room will come. A prediction is no reason to refuse, so the task gets what there is."""
-        task, worker = lease.task, lease.worker
-        least_bytes = max(task.floor_bytes, lease.overhead_bytes)
-        if lease.is_sampled and lease.estimate and prospect is Prospect.HELD:
-            least_bytes = max(least_bytes, lease.estimate.likely_bytes)
+    def _try_anyway(
+        self, lease: Lease, need_bytes: int, prospect: Prospect, other_devices: tuple[Device, ...] = ()
+    ) -> bool:
+        """Where no more room will come, the task gets what there is. Returns whether it was started or failed."""
+        task, worker, reclaimer, now_s = lease.task, lease.worker, self._reclaimer, self._now_s
         incoming_bytes = worker.incoming_bytes_for(task)
-        available_bytes = max(worker.room_bytes, 0) - incoming_bytes
-        if least_bytes <= available_bytes or worker.device.soft:
-            size_bytes = max(least_bytes, min(lease.size_bytes, available_bytes))
-            self._grant(replace(lease, size_bytes=size_bytes, pattern=None), other_devices)
-            return True
-        if prospect is Prospect.EXHAUSTED and task.floor_bytes + task.input_bytes > worker.reach_bytes:
-            return self._may_refuse and self._fail(task, too_large(task, task.floor_bytes, worker))
-        if prospect is Prospect.EXHAUSTED and not other_devices and self._has_way_out(task, worker):
-            task.retry = self._retries.note(task)
-            task.retry.dead_ends.update(each.id for each in worker.device.workers)
+        room_bytes = max(worker.room_bytes, 0)
+        if prospect is not Prospect.COMING:
+            # A prediction is no reason to wait, unless nothing could hold the task to less.
+            least_bytes = max(task.floor_bytes, lease.overhead_bytes)
+            if lease.is_sampled and lease.estimate and prospect is Prospect.HELD:
+                least_bytes = max(least_bytes, lease.estimate.likely_bytes)
+            if least_bytes + incoming_bytes <= room_bytes or (worker.device.soft and prospect is Prospect.EXHAUSTED):
+                size_bytes = max(least_bytes, min(lease.size_bytes, room_bytes - incoming_bytes))
+                self._grant(replace(lease, size_bytes=size_bytes, pattern=None), other_devices)
+                return True
+        if prospect is Prospect.EXHAUSTED:
+            if task.floor_bytes + min(task.input_bytes, incoming_bytes + worker.resident_bytes) > worker.reach_bytes:
+                return self._may_refuse and self._fail(task, too_large(task, task.floor_bytes, worker))
+            if not other_devices and self._has_way_out(task, worker):
+                task.retry = self._retries.note(task)
+                task.retry.dead_ends.update(each.id for each in worker.device.workers)
+                return False
+        can_overflow = not (lease.is_sampled or other_devices) and lease.overhead_bytes <= room_bytes
+        if not can_overflow and prospect is Prospect.COMING:
             return False
-        return self._fail(task, self._reclaimer.verdict(worker, task, least_bytes, self._now_s))
+        if not reclaimer.is_wait_in_vain(worker, need_bytes, task, prospect, task.ready_s, now_s):
+            return False
+        if not can_overflow:
+            error = reclaimer.stall_error(worker, task, need_bytes - incoming_bytes, now_s)
+            is_hard = worker.device.backend == "cuda" or (task.retry and task.retry.out_of_memory_count)
+            if is_hard and (task.floor_bytes or lease.overhead_bytes):
+                return self._fail(task, error)
+            # It will pass the capacity, so a holder that may only be reading gets the whole timeout.
+            if not error and any(each.activity is Activity.IDLE for each in worker.device.tenants.values()):
+                return False
+        inputs_overflow = incoming_bytes + lease.overhead_bytes > room_bytes
+        size_bytes = min(lease.size_bytes, room_bytes - (0 if inputs_overflow else incoming_bytes))
+        self._grant(replace(lease, size_bytes=size_bytes, pattern=None, inputs_overflow=inputs_overflow), other_devices)
+        return True
 
     def _has_way_out(self, task: Task, worker: Worker) -> bool:
         others = ways_out(self._ledger, task, worker, task.floor_bytes, self.filters.allowed(task))
@@ -286,12 +308,12 @@ class Admission:
             return True
         need_bytes = min(lease.size_bytes + worker.incoming_bytes_for(task), worker.reach_bytes)
         prospect = self._reclaimer.make_room(worker, need_bytes, task, self._now_s)
-        return prospect is not Prospect.COMING and self._try_anyway(lease, prospect, other_devices)
+        return self._try_anyway(lease, need_bytes, prospect, other_devices)
 
     def _grant(self, lease: Lease, other_devices: tuple[Device, ...] = ()) -> None:
         task, worker = lease.task, lease.worker
         device, size_bytes, now_s = worker.device, lease.size_bytes, self._now_s
-        incoming_bytes = worker.incoming_bytes_for(task) if task.inputs else 0
+        incoming_bytes = worker.incoming_bytes_for(task) if lease.awaited_inputs else 0
         reservation = self._reservations.get(device)
         if reservation is not None and reservation is self._reservations_by_key.get(task.key):
             del self._reservations[device]

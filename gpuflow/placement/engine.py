@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from gpuflow.errors import DoesNotFit
 from gpuflow.placement.admission import Admission
-from gpuflow.placement.events import Decision, Fail, Grow
+from gpuflow.placement.events import Decision, Fail, Grow, Warn
 from gpuflow.placement.filters import refusal
 from gpuflow.placement.leases import PROBE_MARGIN, LeaseGrowth
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, put_longest_first
@@ -23,6 +23,7 @@ from gpuflow.placement.state import (
     Worker,
 )
 from gpuflow.records import MemoryScope
+from gpuflow.units import format_size
 
 
 class Placement:
@@ -48,6 +49,7 @@ class Placement:
         self._sampled_probes: dict[int, Lease] = {}
         self._overfull: dict[str, Worker] = {}
         self._next_sweep_s = float("-inf")
+        self._has_warned = False
 
     @property
     def pending(self) -> PendingQueue:
@@ -125,24 +127,29 @@ class Placement:
             self._trimmer.look_at(lease, now_s)
         if lease.is_probe and lease.is_sampled:
             self._sampled_probes[lease.id] = lease
-        if lease.task.retry and lease.task.retry.restarted_for_lock:
-            self._growth.suspect_leaked_lock(lease, now_s)
 
     def blocked(self, lease: Lease, held_bytes: int, wanted_bytes: int, now_s: float) -> None:
-        """The task has lowered its limit to what it holds, and waits to hold `wanted_bytes`."""
+        """The task has lowered its limit to what it holds on the device, and waits to hold `wanted_bytes` there."""
         if lease.pattern:
             self._trimmer.note_blocked(lease, wanted_bytes, now_s)
         self.ledger.block(lease, held_bytes, wanted_bytes, now_s)
         self._growth.add(lease)
 
     def cancelled(self, lease: Lease) -> None:
-        """Its thread runs on, as on stock Dask, and keeps its lease. It is stopped only if it would have to wait."""
+        """Its thread runs on, as on stock Dask, and keeps its lease. A restartable one does not wait for memory."""
         self.ledger.cancel(lease)
 
     def overdrew(self, lease: Lease, held_bytes: int) -> None:
         """The task holds more than its lease, by allocations that could not be refused."""
         self.ledger.overdraw(lease, held_bytes)
         self._check_fullness(lease.worker)
+
+    def overflowed(self, lease: Lease, overflow_bytes: int, now_s: float) -> None:
+        """What the task holds in the next tier now. Report it ahead of `blocked`."""
+        self.ledger.set_overflow(lease, overflow_bytes, now_s)
+        if overflow_bytes and not self._has_warned and now_s - lease.overflow_since_s >= self.policy.grace_s:
+            self._has_warned = True
+            self._decisions.append(Warn(lease.worker.device.id, _overflow_warning(lease)))
 
     def trimmed(self, lease: Lease, size_bytes: int | None) -> None:
         """None if the task was blocked, and so not trimmed."""
@@ -179,7 +186,7 @@ class Placement:
     # Decisions
 
     def decide(self, now_s: float) -> list[Decision]:
-        self._reclaimer.begin_round(more_workers_expected=self.more_workers_expected)
+        self._reclaimer.begin_round()
         wake_s = self._trimmer.decide(now_s)
         if now_s >= self._next_sweep_s:
             self._next_sweep_s = now_s + QUEUE_AHEAD_S
@@ -193,7 +200,7 @@ class Placement:
                     wake_s = min(wake_s, self._trimmer.note_growth(decision.lease, now_s))
         self._admission.decide(now_s, reservations, may_refuse=self._may_refuse)
         if self._overfull:
-            self._shed_overflow(now_s)
+            self._shed_excess(now_s)
         if self.pending or self.ledger.leases or self._overfull:
             wake_s = min(wake_s, now_s + min(self.policy.patience_s / 4, QUEUE_AHEAD_S))
         self.next_decision_s = wake_s if wake_s < float("inf") else None
@@ -225,7 +232,7 @@ class Placement:
         if worker.room_bytes < 0:
             self._overfull[worker.id] = worker
 
-    def _shed_overflow(self, now_s: float) -> None:
+    def _shed_excess(self, now_s: float) -> None:
         """Scattered data, overdrafts and other processes arrive without asking."""
         for worker in list(self._overfull.values()):
             contenders = worker.contenders(0)
@@ -240,3 +247,13 @@ class Placement:
         self._sampled_probes.pop(lease.id, None)
         if lease.pattern:
             self._trimmer.forget(lease)
+
+
+def _overflow_warning(lease: Lease) -> str:
+    device = lease.worker.device
+    return (
+        f"task {lease.task.key} is running slowly, with {format_size(lease.overflow_bytes)} in "
+        f"{'RAM' if device.backend == 'cuda' else 'a file'}, since no room could be made on device {device.id}; "
+        "declare its size with @gpuflow.task(peak_bytes=...), mark it restartable=True if it may run twice, "
+        "and have other tasks free their arrays before they wait"
+    )

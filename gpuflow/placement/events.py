@@ -26,6 +26,14 @@ class Grow:
 
 
 @dataclass(slots=True)
+class Overflow:
+    """Let a blocked task go on, with up to this much in the next tier. It soon asks again, in case there is room."""
+
+    lease: Lease
+    limit_bytes: int
+
+
+@dataclass(slots=True)
 class Trim:
     """Lower the limit to this or to what the task holds. Answer with `trimmed`."""
 
@@ -71,7 +79,7 @@ class Refuse:
 
 @dataclass(slots=True)
 class Fail:
-    """Fail a task with this error. If it is running, stop it; its lease closes as usual."""
+    """Fail a pending task with this error."""
 
     task: Task
     error: GpuflowError
@@ -83,4 +91,4 @@ class Warn:
     message: str
 
 
-Decision: TypeAlias = Grant | Grow | Trim | Spill | Revoke | Restart | Refuse | Fail | Warn
+Decision: TypeAlias = Grant | Grow | Overflow | Trim | Spill | Revoke | Restart | Refuse | Fail | Warn

@@ -106,17 +106,13 @@ class Filters:
             return "probe" if holder.is_probe else "exclusive"
         if lease.is_exclusive and not device.is_empty(now_s):
             return "exclusive" if estimate or task.owns_device else "probe"
-        if _is_immovable(task) and any(
-            _is_immovable(ls.task) and not ls.is_stuck(now_s) for ls in device.leases.values()
-        ):
-            return "exclusive"
         return None
 
     def slot_reason(self, lease: Lease) -> str | None:
         """Two tasks of a library with one cache and one seed for its process would disturb each other there."""
         policy, now_s = self._policy, self._now_s
         for other in lease.worker.leases.values() if lease.has_slot else ():
-            if not other.has_slot or other.has_seceded or other.activity >= Activity.WAITING:
+            if not other.has_slot or other.has_seceded or other.activity is Activity.WAITING:
                 continue
             is_stuck = other.is_stuck(now_s)
             if other.scope is not MemoryScope.THREAD:
@@ -166,11 +162,6 @@ def can_all_peak(room_bytes: int, holdings: Iterable[tuple[int, int]]) -> bool:
             return False
         room_bytes += held
     return True
-
-
-def _is_immovable(task: Task) -> bool:
-    """Two such tasks could block each other with no restart to part them."""
-    return not task.restartable and not task.external and task.declared_bytes is None
 
 
 def _has_resources(task: Task, worker: Worker) -> bool:

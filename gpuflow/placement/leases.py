@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from gpuflow.errors import GpuflowError, Stalled
-from gpuflow.placement.events import Decision, Fail, Grow, Refuse, Restart
+from gpuflow.placement.events import Decision, Grow, Overflow, Refuse, Restart
 from gpuflow.placement.filters import can_all_peak, larger_worker, too_large, ways_out
 from gpuflow.placement.queues import Reservation
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries, choose_victim
 from gpuflow.placement.state import (
-    Activity,
     Device,
     Lease,
     LeaseState,
@@ -21,7 +19,7 @@ from gpuflow.placement.state import (
     leases_of,
 )
 from gpuflow.records import Estimate, MemoryScope, Pattern
-from gpuflow.units import format_seconds, format_size
+from gpuflow.units import format_size
 
 #: Covers the small arrays around a task's large ones, each of which would otherwise cost a round trip.
 _SLACK_BYTES = 64 * 1024
@@ -84,9 +82,10 @@ class LeaseSizer:
     ) -> tuple[int, bool, Pattern | None, int]:
         """The lease's `size_bytes`, `is_sampled`, `pattern` and `overhead_bytes`.
 
-        Too low a lease costs a metered task a wait, and rarely a restart; too high a one costs its co-tenants' time.
-        So it starts near the likely peak, and nearer the upper bound for a kind that has had restarts. A task that
-        cannot wait or restart gets the upper bound, and so does a program, which may escape its meter in a container.
+        Too low a lease costs a metered task a wait, and rarely an overflow; too high a one costs its co-tenants' time.
+        So it starts near the likely peak, and nearer the upper bound for a kind that has had deadlocks. A long task,
+        whose overflow would be long too, gets the upper bound. So do one that cannot wait, and a program, which may
+        escape its meter in a container.
         """
         retry, safety_margin = task.retry, self._retries.safety_margin(task.kind)
         is_per_process = task.external or (estimate is not None and estimate.is_per_process)
@@ -96,7 +95,7 @@ class LeaseSizer:
             size = task.declared_bytes
         elif estimate is None:
             size = 0
-        elif is_sampled or task.external or not task.restartable or not estimate.upper_bytes:
+        elif is_sampled or task.external or not estimate.upper_bytes or self._is_long(task, estimate):
             size = estimate.upper_bytes
         elif estimate.pattern and retry is None and safety_margin < 1 and _pattern_pays(estimate, device):
             pattern = estimate.pattern
@@ -112,6 +111,9 @@ class LeaseSizer:
             if retry.exclusive and retry.out_of_memory_count:
                 size = max(size, device.capacity_bytes)
         return size, is_sampled, pattern, overhead_bytes
+
+    def _is_long(self, task: Task, estimate: Estimate) -> bool:
+        return not task.restartable and (estimate.duration_s or 0.0) >= self._policy.grace_s
 
     def _probes_alone(self, task: Task, device: Device, now_s: float) -> bool:
         """Only a device with nothing else on it survives memory that no meter holds up."""
@@ -136,7 +138,7 @@ def _pattern_pays(estimate: Estimate, device: Device) -> bool:
 
 
 def probe_bytes(device: Device) -> int:
-    """A metered probe's first lease: enough that small tasks never have to ask."""
+    """Enough that small arrays never have to be asked for: a metered probe's first lease, and an overflow's margin."""
     return device.capacity_bytes // 64
 
 
@@ -153,7 +155,7 @@ class _BlockedLeases:
 
 
 class LeaseGrowth:
-    """Running tasks that need more than their lease: they grow, wait or move, or one of them restarts."""
+    """Running tasks that need more than their lease: they grow or wait, or one of them overflows or restarts."""
 
     def __init__(
         self, ledger: Ledger, policy: Policy, reclaimer: Reclaimer, retries: Retries, decisions: list[Decision]
@@ -161,23 +163,20 @@ class LeaseGrowth:
         self._ledger, self._policy, self._reclaimer, self._retries = ledger, policy, reclaimer, retries
         self._decisions = decisions
         self._blocked: dict[Device, _BlockedLeases] = {}
-        #: Tasks that may be waiting for a lock that a restarted task never released, and since when.
-        self._lock_suspects: dict[Lease, float] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self._blocked or self._lock_suspects)
+        return bool(self._blocked)
 
     def add(self, lease: Lease) -> None:
         blocked = self._blocked.setdefault(lease.worker.device, _BlockedLeases())
         blocked.leases[lease], blocked.revision = None, None
 
     def forget(self, lease: Lease) -> None:
-        self._remove(lease)
-        self._lock_suspects.pop(lease, None)
-
-    def suspect_leaked_lock(self, lease: Lease, now_s: float) -> None:
-        self._lock_suspects[lease] = now_s
+        if blocked := self._blocked.get(lease.worker.device):
+            blocked.leases.pop(lease, None)
+            if not blocked.leases:
+                del self._blocked[lease.worker.device]
 
     def decide(self, now_s: float, *, more_workers_expected: bool) -> dict[Device, Reservation]:
         """Returns the reservations of the tasks that are still blocked."""
@@ -190,8 +189,6 @@ class LeaseGrowth:
                 self._reclaimer.keep_stall(device)
             if blocked.leases and blocked.reservation:
                 reservations[device] = blocked.reservation
-        if self._lock_suspects:
-            self._fail_on_leaked_locks(now_s)
         return reservations
 
     def _review(self, blocked: _BlockedLeases, now_s: float, more_workers_expected: bool) -> None:
@@ -219,9 +216,13 @@ class LeaseGrowth:
         if not holder and lease.missing_bytes <= max(worker.room_bytes, 0) and not self._should_defer(lease, now_s):
             self._grow(lease, now_s)
         elif lease.is_cancelled and lease.task.restartable:
-            self._unblock(Restart(lease, "it was cancelled while it waited for memory"), now_s)
-        elif wanted_bytes > worker.reach_bytes and not worker.device.soft and not more_workers_expected:
-            return self._move_or_refuse(lease, now_s)
+            self._restart(lease, "it was cancelled while it waited for memory", now_s)
+        elif wanted_bytes + lease.overflow_bytes > worker.reach_bytes and not worker.device.soft:
+            if more_workers_expected:
+                return False
+            self._outgrow(lease, 0, now_s)
+        elif holder and holder.has_gone_quiet(self._policy, now_s):
+            self._overflow(lease, now_s)
         else:
             return False
         return True
@@ -251,66 +252,47 @@ class LeaseGrowth:
         )
 
     def _reclaim(self, waiting: list[Lease], now_s: float, more_workers_expected: bool) -> None:
-        # A task that holds nothing cannot be part of a deadlock, so the ones that do come first.
-        first = next((lease for lease in waiting if lease.holds_memory), waiting[0])
+        # A task that holds nothing cannot be part of a deadlock over memory, so the ones that do come first.
+        holding = [lease for lease in waiting if lease.holds_memory] or waiting
+        first = holding[0]
         worker, task, missing_bytes = first.worker, first.task, first.missing_bytes
         if missing_bytes <= worker.room_bytes:
             return
         prospect = self._reclaimer.make_room(worker, missing_bytes, task, now_s)
-        if prospect is Prospect.COMING:
-            return
         holders = [lease for lease in leases_of(worker.contenders(missing_bytes)) if lease.holds_memory]
-        if victim := choose_victim(holders, now_s):
+        input_bytes = min(task.input_bytes, worker.resident_bytes)  # a mapped file is large, and holds nothing
+        total_bytes = _wanted_bytes(first) + first.overflow_bytes
+        if prospect is not Prospect.COMING and (victim := choose_victim(holders, now_s)):
             self._restart(victim, "every task on the device was waiting for memory; it had least work to lose", now_s)
-        elif worker.device.soft:
+        elif worker.device.soft and prospect is Prospect.EXHAUSTED:
             self._grow(first, now_s)
-        elif prospect is Prospect.EXHAUSTED and _wanted_bytes(first) + task.input_bytes > worker.reach_bytes:
+        elif prospect is Prospect.EXHAUSTED and total_bytes + input_bytes > worker.reach_bytes:
             if not more_workers_expected:
-                self._move_or_refuse(first, now_s)
-        elif not self._restart_for_lock(waiting, holders, now_s) and (
-            error := self._reclaimer.verdict(worker, task, _wanted_bytes(first), now_s)
-        ):
-            if task.restartable and any(ways_out(self._ledger, task, worker, _wanted_bytes(first), task.allowed)):
+                self._outgrow(first, input_bytes, now_s)
+        elif self._reclaimer.is_wait_in_vain(worker, missing_bytes, task, prospect, _waiting_since_s(first), now_s):
+            if task.restartable and any(ways_out(self._ledger, task, worker, total_bytes, task.allowed)):
                 reason = f"no more room could be made for it on device {worker.device.id}"
                 self._restart(first, reason, now_s).dead_ends.update(each.id for each in worker.device.workers)
             else:
-                self._refuse(first, error, now_s)
+                short = [lease for lease in holding if lease.missing_bytes > lease.worker.room_bytes]
+                self._overflow(min(short, key=lambda lease: _time_to_finish(lease, now_s)), now_s)
 
-    def _restart_for_lock(self, waiting: list[Lease], holders: list[Lease], now_s: float) -> bool:
-        """A holder that waits for a lock may be waiting for a blocked task, which lets go of it if it restarts."""
-        locked = [lease for lease in holders if lease.activity is Activity.LOCKED]
-        if not locked or self._reclaimer.anyone_works():
-            return False
-        for lease in waiting:
-            if lease.task.restartable and not (lease.task.retry and lease.task.retry.restarted_for_lock):
-                reason = f"it was waiting for memory while task {locked[0].task.key} was waiting for a lock"
-                self._restart(lease, reason, now_s).restarted_for_lock = True
-                self._lock_suspects.update(dict.fromkeys(locked, now_s))
-                return True
-        return False
-
-    def _fail_on_leaked_locks(self, now_s: float) -> None:
-        for lease, since_s in list(self._lock_suspects.items()):
-            waited_s = now_s - max(lease.activity_since_s, since_s)
-            overdue = lease.activity is Activity.LOCKED and waited_s >= self._policy.stall_timeout_s
-            if overdue and not self._reclaimer.anyone_works():
-                del self._lock_suspects[lease]
-                message = (
-                    f"task {lease.task.key} holds {format_size(lease.size_bytes)} of device {lease.worker.device.id} "
-                    f"and has waited {format_seconds(waited_s)} for a lock that a restarted task may never have "
-                    "released; take locks with `with`, not with a bare acquire()"
-                )
-                self._decisions.append(Fail(lease.task, Stalled(message)))
-
-    def _move_or_refuse(self, lease: Lease, now_s: float) -> bool:
-        task, worker, wanted_bytes = lease.task, lease.worker, _wanted_bytes(lease)
-        larger = larger_worker(self._ledger, task, worker, wanted_bytes)
-        if task.restartable and (larger or self._policy.wait_for_capacity):
-            reason = f"it needs {format_size(wanted_bytes)}, more than device {worker.device.id} can give"
+    def _outgrow(self, lease: Lease, input_bytes: int, now_s: float) -> None:
+        """Its device could not hold it even alone."""
+        task, worker, total_bytes = lease.task, lease.worker, _wanted_bytes(lease) + lease.overflow_bytes
+        larger = larger_worker(self._ledger, task, worker, total_bytes + input_bytes)
+        may_fit_elsewhere = larger or self._policy.wait_for_capacity
+        refused_bytes, refused_s = lease.refused or (None, now_s)
+        # One that catches its refusal and asks again, unchanged, would do so for ever.
+        insists = refused_bytes == lease.wanted_bytes and now_s - refused_s >= self._policy.grace_s
+        if may_fit_elsewhere and task.restartable:
+            reason = f"it needs {format_size(total_bytes)}, more than device {worker.device.id} can give"
             self._restart(lease, reason, now_s).outgrew_bytes = worker.reach_bytes
+        elif may_fit_elsewhere or insists:
+            self._overflow(lease, now_s)
         else:
-            self._refuse(lease, too_large(task, wanted_bytes, worker), now_s)
-        return True
+            self._ledger.refuse(lease, now_s)
+            self._answer(Refuse(lease, too_large(task, total_bytes, worker)))
 
     def _grow(self, lease: Lease, now_s: float) -> None:
         wanted_bytes = _wanted_bytes(lease)
@@ -318,28 +300,34 @@ class LeaseGrowth:
         # A margin takes at most a quarter of what the co-tenants could still have.
         margin = min(_grown_bytes(lease, wanted_bytes) - wanted_bytes, (available - wanted_bytes) // 4)
         self._ledger.grow(lease, max(lease.size_bytes, wanted_bytes + max(margin, 0)), now_s)
-        self._remove(lease)
-        self._decisions.append(Grow(lease))
+        self._answer(Grow(lease))
+
+    def _overflow(self, lease: Lease, now_s: float) -> None:
+        if not lease.overflow_bytes:
+            self._retries.note_deadlock(lease.task.kind)
+        self._ledger.overflow(lease, now_s)
+        self._answer(Overflow(lease, lease.overflow_bytes + probe_bytes(lease.worker.device)))
 
     def _restart(self, lease: Lease, reason: str, now_s: float) -> RetryState:
-        retry = self._retries.note_restart(lease.task, _wanted_bytes(lease))
-        self._unblock(Restart(lease, reason), now_s)
+        retry = self._retries.note_restart(lease.task, _wanted_bytes(lease) + lease.overflow_bytes)
+        self._ledger.unblock(lease, LeaseState.RESTARTING, now_s)
+        self._answer(Restart(lease, reason))
         return retry
 
-    def _refuse(self, lease: Lease, error: GpuflowError, now_s: float) -> None:
-        self._unblock(Refuse(lease, error), now_s)
-
-    def _unblock(self, decision: Restart | Refuse, now_s: float) -> None:
-        state = LeaseState.RESTARTING if isinstance(decision, Restart) else LeaseState.RUNNING
-        self._ledger.unblock(decision.lease, state, now_s)
-        self._remove(decision.lease)
+    def _answer(self, decision: Grow | Overflow | Restart | Refuse) -> None:
+        self.forget(decision.lease)
         self._decisions.append(decision)
 
-    def _remove(self, lease: Lease) -> None:
-        if blocked := self._blocked.get(lease.worker.device):
-            blocked.leases.pop(lease, None)
-            if not blocked.leases:
-                del self._blocked[lease.worker.device]
+
+def _waiting_since_s(lease: Lease) -> float:
+    """One that overflows has had its wait."""
+    return lease.blocked_s - lease.past_stalls_s if lease.overflow_bytes else lease.blocked_s
+
+
+def _time_to_finish(lease: Lease, now_s: float) -> tuple[bool, float, int]:
+    """For ordering. One that overflows already goes on, so that only one is slow."""
+    left_s = lease.remaining_s(now_s)
+    return not lease.overflow_bytes, float("inf") if left_s is None else left_s, lease.missing_bytes
 
 
 def _wanted_bytes(lease: Lease) -> int:

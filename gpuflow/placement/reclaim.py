@@ -1,14 +1,13 @@
-"""Getting memory back: by trims, spills and revocations, which lose no work, and at last by a restart."""
+"""Getting memory back by trims, spills and revocations, and telling when waiting for it is in vain."""
 
 import enum
 import heapq
 from collections.abc import Hashable, Iterable, Mapping
 
-from gpuflow.errors import DoesNotFit, GpuflowError, Stalled
-from gpuflow.placement.events import Decision, Revoke, Spill, Trim, Warn
+from gpuflow.errors import DoesNotFit, Stalled
+from gpuflow.placement.events import Decision, Revoke, Spill, Trim
 from gpuflow.placement.filters import describe_need, larger_worker
 from gpuflow.placement.state import (
-    Activity,
     Device,
     Lease,
     LeaseState,
@@ -23,10 +22,8 @@ from gpuflow.placement.state import (
 )
 from gpuflow.units import format_seconds, format_size
 
-#: Results that cannot be spilled get this many times the patience to be released.
-_GRACE = 10
-#: A holder that is only quiet may be sleeping or reading, so it gets this many times the stall timeout.
-_QUIET_HOLDER_FACTOR = 12
+#: Each task that already overflows on a busy device makes the next one wait this many times as long.
+_TIMEOUT_GROWTH = 4
 #: An error that named more would not be read.
 _HOLDERS_NAMED = 5
 
@@ -44,9 +41,9 @@ _LEAST_STEP_S = 0.001
 _TRIES_WITH_CO_TENANTS = 2
 #: A task that had all of a device but this share has had its chance there.
 _NEGLIGIBLE_SHARE = 0.05
-#: Where a kind's first lease starts between its likely peak (0) and its upper bound (1), and what a restart adds.
+#: Where a kind's first lease starts between its likely peak (0) and its upper bound (1), and what a deadlock adds.
 _FIRST_SAFETY_MARGIN = 0.1
-_SAFETY_MARGIN_PER_RESTART = 0.3
+_SAFETY_MARGIN_PER_DEADLOCK = 0.3
 
 
 class Prospect(enum.Enum):
@@ -66,11 +63,8 @@ class Reclaimer:
         #: By device: when it was found at a dead end. An entry lasts while each round finds that again.
         self._stalled_since_s: dict[str, float] = {}
         self._still_stalled: dict[str, float] = {}
-        self._warned: set[tuple[str, float]] = set()
-        self._more_workers_expected = False
 
-    def begin_round(self, *, more_workers_expected: bool) -> None:
-        self._more_workers_expected = more_workers_expected
+    def begin_round(self) -> None:
         self._stalled_since_s, self._still_stalled = self._still_stalled, {}
 
     def is_stalled(self, device: Device) -> bool:
@@ -80,15 +74,21 @@ class Reclaimer:
         if (since_s := self._stalled_since_s.get(device.id)) is not None:
             self._still_stalled[device.id] = since_s
 
+    def stalled_s(self, device: Device, now_s: float) -> float:
+        """Note a dead end, and return how long it has lasted."""
+        since_s = self._still_stalled[device.id] = self._stalled_since_s.get(device.id, now_s)
+        return now_s - since_s
+
     def make_room(self, worker: Worker, need_bytes: int, task: Task, now_s: float) -> Prospect:
         """Trim, spill and take back unstarted leases, as far as waiting alone will not give that much room."""
         contenders = worker.contenders(need_bytes)
-        others = [lease for lease in leases_of(contenders) if lease.task is not task and lease.holds_memory]
-        progressing = [lease for lease in others if lease.is_progressing(now_s)]
+        others, quiet = self._holders(worker, need_bytes, task, now_s)
+        progressing = [lease for lease in others if lease.is_progressing(now_s) and lease not in quiet]
         for lease in others:
-            # A quiet task may only be starved of the processor, and soon need again what it has needed before.
-            is_spared = progressing and lease.activity is Activity.IDLE and lease.has_used_most
-            if lease.is_stuck(now_s) and lease.trim is TrimState.NONE and not (is_spared or lease.is_sampled):
+            # A task that has only just gone quiet may be starved of the processor, and soon need again what it had.
+            is_spared = progressing and lease.has_used_most and lease not in quiet
+            is_idle = lease in quiet or lease.is_stuck(now_s)
+            if is_idle and lease.trim is TrimState.NONE and not (is_spared or lease.is_sampled):
                 self._ledger.begin_trim(lease)
                 self._decisions.append(Trim(lease, 0))
         if not progressing:
@@ -127,7 +127,7 @@ class Reclaimer:
         able = [w for w in workers if w.resident_bytes and w.spillable < known_dry]
         # Results are released without notice, so a dry worker is asked again now and then.
         for worker in workers:
-            if worker.spillable and now_s - worker.spilled_at_s > _GRACE / 2 * self._policy.patience_s:
+            if worker.spillable and now_s - worker.spilled_at_s > self._policy.grace_s / 2:
                 self._ledger.forget_spill_answer(worker)
         if not able:
             return False
@@ -143,53 +143,62 @@ class Reclaimer:
             self._ledger.revoke(lease)
             self._decisions.append(Revoke(lease))
 
-    def verdict(self, worker: Worker, task: Task, total_bytes: int, now_s: float) -> GpuflowError | None:
-        """At a dead end: the error to end it with, once waiting has had its chance."""
+    def is_wait_in_vain(
+        self, worker: Worker, need_bytes: int, task: Task, prospect: Prospect, since_s: float, now_s: float
+    ) -> bool:
+        """Whether a task that has waited since then, for all that `make_room` could do, should overflow."""
         device, policy = worker.device, self._policy
-        since_s = self._still_stalled[device.id] = self._stalled_since_s.get(device.id, now_s)
-        if self._more_workers_expected:
-            return None
-        waited_s = now_s - since_s
-        holders = [ls for ls in device.leases.values() if ls.task is not task and ls.holds_memory]
-        held_bytes = sum(lease.size_bytes for lease in worker.leases.values() if lease.task is task)
-        missing_bytes = total_bytes - held_bytes + worker.incoming_bytes_for(task) - worker.room_bytes
-        others_could_leave = device.best_capacity_bytes - device.capacity_bytes >= missing_bytes
-        if not holders and not others_could_leave:
-            if waited_s < min(_GRACE * policy.patience_s, policy.stall_timeout_s) or policy.wait_for_capacity:
-                return None
-            return DoesNotFit(f"{describe_need(task, total_bytes)}, but {self._describe_usage(worker, holders)}")
-        if waited_s < policy.stall_timeout_s:
-            return None
-        message = (
-            f"{describe_need(task, total_bytes)} and nothing has moved for {format_seconds(waited_s)}: "
-            f"{self._describe_usage(worker, holders)}"
+        others, quiet = self._holders(worker, need_bytes, task, now_s)
+        overflowing = [ls for ls in device.leases.values() if ls.overflow_bytes and ls.task is not task]
+        own_bytes = sum(lease.size_bytes for lease in worker.leases.values() if lease.task is task)
+        lasting_bytes = sum(lease.size_bytes for lease in quiet if lease.trim is TrimState.DONE or lease.is_sampled)
+        is_hopeless = lasting_bytes > 0 and own_bytes + need_bytes + lasting_bytes > worker.reach_bytes
+        if is_hopeless and not any(lease.is_progressing(now_s) and lease not in quiet for lease in overflowing):
+            return True
+        if prospect is not Prospect.COMING:
+            stalled_s = self.stalled_s(device, now_s)
+            others_could_leave = need_bytes - worker.room_bytes <= device.best_capacity_bytes - device.capacity_bytes
+            has_own_overflow = any(ls.overflow_bytes for ls in worker.leases.values() if ls.task is task)
+            return all(lease in quiet or lease.state is LeaseState.BLOCKED for lease in others) and (
+                stalled_s >= policy.grace_s or has_own_overflow or not others_could_leave
+            )
+        # A task that polls in a busy loop looks like one that works, but leaves the device still and is overdue.
+        still_s = now_s - max(since_s, device.finished_s, device.computed_s)
+        return still_s >= policy.stall_timeout_s * _TIMEOUT_GROWTH ** len(overflowing) and not any(
+            lease.state is LeaseState.RUNNING and lease.work_s(now_s) < 2 * (lease.duration_s or 0.0)
+            for lease in others
         )
-        if holders and (waited_s < max(map(self._timeout_s, holders)) or self.anyone_works()):
-            if (device.id, since_s) not in self._warned:
-                self._warned.add((device.id, since_s))
-                self._decisions.append(Warn(device.id, message))
+
+    def stall_error(self, worker: Worker, task: Task, total_bytes: int, now_s: float) -> Stalled | None:
+        """At a dead end, for memory that cannot overflow: the error, once waiting has had its chance."""
+        if (waited_s := self.stalled_s(worker.device, now_s)) < self._policy.stall_timeout_s:
             return None
-        return None if policy.wait_for_capacity and not holders else Stalled(message)
+        holders = [ls for ls in worker.device.leases.values() if ls.task is not task and ls.holds_memory]
+        return Stalled(
+            f"{describe_need(task, total_bytes)} that cannot overflow, and nothing has moved for "
+            f"{format_seconds(waited_s)}: {self._describe_usage(worker, holders)}"
+        )
 
     def has_lost_its_threads(self, worker: Worker, now_s: float) -> bool:
-        """Whether each has long been held by a task that waits, perhaps for the very task that needs one."""
-        lost_count = sum(
-            lease.activity is not Activity.BUSY
-            and not lease.has_seceded
-            and now_s - lease.activity_since_s >= self._timeout_s(lease)
+        """Whether each is held by a task that waits, perhaps for the very task that needs one."""
+        return worker.threads <= sum(
+            not lease.has_seceded and lease.is_stuck(now_s) and lease.has_gone_quiet(self._policy, now_s)
             for lease in worker.leases.values()
         )
-        return lost_count >= worker.threads and not self.anyone_works()
 
-    def anyone_works(self) -> bool:
-        """Whether any task in the cluster might still end a wait."""
-        return any(
-            lease.state in (LeaseState.RUNNING, LeaseState.RESTARTING) and lease.activity is Activity.BUSY
-            for lease in self._ledger.leases.values()
-        )
+    def _holders(self, worker: Worker, need_bytes: int, task: Task, now_s: float) -> tuple[list[Lease], list[Lease]]:
+        """The other leases that are in the task's way, and those of them that may be waiting for it.
 
-    def _timeout_s(self, holder: Lease) -> float:
-        return self._policy.stall_timeout_s * (_QUIET_HOLDER_FACTOR if holder.activity is Activity.IDLE else 1)
+        A task that has started may hold any lock, so for it no long silence is as usual.
+        """
+        leases = leases_of(worker.contenders(need_bytes))
+        has_started = any(lease.task is task for lease in leases)
+        others = [lease for lease in leases if lease.task is not task and lease.holds_memory]
+        return others, [
+            lease
+            for lease in others
+            if lease.has_gone_quiet(self._policy, now_s) and (has_started or lease.is_stuck(now_s))
+        ]
 
     def _describe_usage(self, worker: Worker, holders: list[Lease]) -> str:
         device = worker.device
@@ -296,8 +305,11 @@ class Retries:
     def safety_margin(self, kind: str) -> float:
         return self._safety_margins.get(kind, _FIRST_SAFETY_MARGIN)
 
+    def note_deadlock(self, kind: str) -> None:
+        self._safety_margins[kind] = min(1.0, self.safety_margin(kind) + _SAFETY_MARGIN_PER_DEADLOCK)
+
     def note_restart(self, task: Task, wanted_bytes: int) -> RetryState:
-        self._safety_margins[task.kind] = min(1.0, self.safety_margin(task.kind) + _SAFETY_MARGIN_PER_RESTART)
+        self.note_deadlock(task.kind)
         retry = self.note(task)
         retry.floor_bytes = max(retry.floor_bytes, wanted_bytes)
         return retry

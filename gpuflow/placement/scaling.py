@@ -248,7 +248,7 @@ class ScalingPolicy:
 
         if is_stalled and len(group.added) == len(movable) == 1:
             for lease in blocked:
-                if lease.worker in movable:
+                if lease.worker in movable and lease.task.restartable:
                     self._abandoned[device.id] = lease.task.key
                     return [Retire(lease.worker, abandons_task=True)]
 

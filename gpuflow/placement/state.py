@@ -23,17 +23,25 @@ Hardware: TypeAlias = tuple[str, str | None]
 _UNKNOWN_DURATION_S = 3600.0
 #: In multiples of the patience: how long a task is waited for that may be slow to show how it allocates.
 START_UP_TIME = 30
+#: In multiples of the patience: a task that is quiet for less may only be reading, and a run time or an overflow that
+#: lasts this long is long.
+_GRACE = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     #: How long a task that has gone quiet may hold others up. The other short waits are multiples of it.
     patience_s: float = 1.0
+    #: How long a task waits behind others that look busy, if nothing shows that they will end.
     stall_timeout_s: float = 300.0
     #: Keep a task that fits no device, in case a larger one joins.
     wait_for_capacity: bool = False
     #: Whether a kind's tasks share a device only while that raises its throughput, or whenever they fit.
     learn_sharing: bool = True
+
+    @property
+    def grace_s(self) -> float:
+        return _GRACE * self.patience_s
 
 
 @dataclass(slots=True)
@@ -49,7 +57,6 @@ class RetryState:
     #: Its next attempt has the device to itself.
     exclusive: bool = False
     out_of_memory_count: int = 0
-    restarted_for_lock: bool = False
     #: The workers on which no more room could be made for it.
     dead_ends: set[str] = field(default_factory=set)
 
@@ -73,7 +80,8 @@ class Task:
     #: Where that is a sum over fused functions, the part that the task certainly needs.
     least_bytes: int | None = None
     exclusive: bool = False
-    restartable: bool = True
+    #: It may be stopped and submitted again, to make room or to move.
+    restartable: bool = False
     #: None is a share of one device, 0 is no device, and more is that many whole devices of one allocation.
     devices: int | None = None
     #: An external program, whose memory belongs to a process of its own.
@@ -116,10 +124,8 @@ class Activity(enum.IntEnum):
 
     BUSY = 0
     IDLE = 1
-    #: Inside one of Dask's waits: an event, a queue, another task's result.
+    #: Inside one of Dask's waits: an event, a lock, a queue, another task's result.
     WAITING = 2
-    #: Waiting for a Dask lock or semaphore.
-    LOCKED = 3
 
 
 class Spillable(enum.IntEnum):
@@ -168,6 +174,8 @@ class Device:
     revision: int = field(init=False, default=0)
     #: When a task last succeeded on it.
     finished_s: float = field(init=False, default=float("-inf"))
+    #: When its tasks were last seen to run kernels, or to allocate or free.
+    computed_s: float = field(init=False, default=float("-inf"))
 
     @property
     def hardware(self) -> Hardware:
@@ -180,7 +188,7 @@ class Device:
     def is_empty(self, now_s: float) -> bool:
         """Tasks that are stuck do not count: they may be waiting for the very task that wants the device."""
         return not any(
-            lease.activity < Activity.WAITING and (lease.task.owns_device or not lease.is_stuck(now_s))
+            lease.activity is not Activity.WAITING and (lease.task.owns_device or not lease.is_stuck(now_s))
             for lease in self.tenants.values()
         )
 
@@ -248,6 +256,11 @@ class Worker:
             size for key, size in task.inputs.items() if key not in self.resident_keys and key not in self.awaited
         )
 
+    def could_take_inputs(self, task: Task) -> bool:
+        """Those that are here already may hold far less than a copy would, as a mapped file does."""
+        absent_bytes = sum(size for key, size in task.inputs.items() if key not in self.resident_keys)
+        return self.device.soft or task.floor_bytes + absent_bytes <= self.reach_bytes
+
     def contenders(self, need_bytes: int) -> list[Worker]:
         """The workers whose memory stands between this one and that much room."""
         pool_is_short = self.limit_bytes is not None and need_bytes > self.limit_bytes - self.committed_bytes
@@ -311,6 +324,8 @@ class Lease:
     pattern: Pattern | None = None
     #: The part of its first size that is for a program's CUDA contexts and code.
     overhead_bytes: int = 0
+    #: No room is kept for its inputs, and those that are not on the device stay in the next tier.
+    inputs_overflow: bool = False
 
     state: LeaseState = field(init=False, default=LeaseState.PROPOSED)
     trim: TrimState = field(init=False, default=TrimState.NONE)
@@ -329,6 +344,9 @@ class Lease:
     #: The total that its task asks for. None unless it is blocked.
     wanted_bytes: int | None = field(init=False, default=None)
     blocked_s: float = field(init=False, default=0.0)
+    #: What its task holds in the next tier or was last allowed to, and since when it has held any.
+    overflow_bytes: int = field(init=False, default=0)
+    overflow_since_s: float = field(init=False, default=0.0)
     #: The most that it is known to have held or asked for.
     seen_bytes: int | None = field(init=False, default=None)
     scope: MemoryScope = field(init=False, default=MemoryScope.THREAD)
@@ -347,6 +365,8 @@ class Lease:
     grown_s: float = field(init=False, default=0.0)
     #: The time that it was blocked for, in the waits that are over.
     past_stalls_s: float = field(init=False, default=0.0)
+    #: The request that it was last refused, and since when it has asked for nothing else.
+    refused: tuple[int, float] | None = field(init=False, default=None)
     #: At some time it was a tenant of a device together with another lease.
     had_co_tenants: bool = field(init=False, default=False)
 
@@ -363,6 +383,10 @@ class Lease:
         """What a blocked lease must grow by."""
         assert self.wanted_bytes is not None
         return self.wanted_bytes - self.size_bytes
+
+    @property
+    def awaited_inputs(self) -> Mapping[Hashable, int]:
+        return {} if self.inputs_overflow else self.task.inputs
 
     @property
     def has_used_most(self) -> bool:
@@ -394,6 +418,11 @@ class Lease:
             return False
         return self.activity is not Activity.IDLE or self.duration_s is None or self.work_s(now_s) > 2 * self.duration_s
 
+    def has_gone_quiet(self, policy: Policy, now_s: float) -> bool:
+        """For so long that waiting on costs more than an overflow."""
+        is_long = self.activity is Activity.IDLE and now_s - self.activity_since_s >= policy.grace_s
+        return is_long or self.activity is Activity.WAITING
+
     def is_progressing(self, now_s: float) -> bool:
         """Whether it will end by itself."""
         if self.started_s is None:
@@ -403,7 +432,7 @@ class Lease:
     def gives_way(self, policy: Policy, now_s: float) -> bool:
         """Whether a lease that would keep others out must let them in, since it may be waiting for one of them."""
         task, device = self.task, self.worker.device
-        if self.has_seceded or self.activity >= Activity.WAITING:
+        if self.has_seceded or self.activity is Activity.WAITING:
             return True
         if task.owns_device or self.started_s is None or (task.external and device.is_exclusive_process):
             return False
@@ -539,7 +568,7 @@ class Ledger:
             raise InvalidLeaseTransition(f"task {task.key} must have {task.devices or 1} devices to itself")
         if lease.uses_device and (device.exclusive_count or lease.is_exclusive):
             self._check_admission(lease, (device, *other_devices), now_s)
-        change_bytes = size_bytes + (worker.incoming_bytes_for(task) if task.inputs else 0)
+        change_bytes = size_bytes + (worker.incoming_bytes_for(task) if lease.awaited_inputs else 0)
         overdrawn_bytes = self._check_fit(lease, change_bytes) if change_bytes else 0
         self._transition(lease, LeaseState.GRANTED)
 
@@ -548,7 +577,7 @@ class Ledger:
         lease.is_probe, lease.other_devices = is_probe, other_devices
         if lease.has_slot or task.external:
             lease.scope = MemoryScope.PROCESS if lease.has_slot and lease.estimate else MemoryScope.UNKNOWN
-        for key, size in task.inputs.items():
+        for key, size in lease.awaited_inputs.items():
             worker.awaited.setdefault(key, [0, size])[0] += 1
         if worker.active_count < worker.threads:
             worker.turnover_s = now_s
@@ -580,7 +609,7 @@ class Ledger:
         if not lease.is_sampled or held_bytes > lease.size_bytes:
             self._resize(lease, held_bytes)
         self.forget_spill_answer(lease.worker)  # its thread's own caches can now be emptied
-        self.observe(lease, Activity.BUSY, wanted_bytes, now_s)
+        self.observe(lease, Activity.BUSY, wanted_bytes + lease.overflow_bytes, now_s)
 
     def grow(self, lease: Lease, size_bytes: int, now_s: float) -> None:
         """An empty lease becomes a tenant by this, on the same terms as by a grant."""
@@ -591,11 +620,22 @@ class Ledger:
         if not lease.uses_device:
             self._add_tenant(lease, lease.worker.device)
         lease.overdrawn_bytes = max(lease.overdrawn_bytes, overdrawn_bytes)
-        lease.growths, lease.grown_s = lease.growths + 1, now_s
+        lease.growths, lease.grown_s, lease.refused = lease.growths + 1, now_s, None
         self._resize(lease, size_bytes)
 
+    def overflow(self, lease: Lease, now_s: float) -> None:
+        """Its request is served from the next tier, which takes nothing of the device."""
+        overflow_bytes = lease.overflow_bytes + lease.missing_bytes
+        self.unblock(lease, LeaseState.RUNNING, now_s)
+        self.set_overflow(lease, overflow_bytes, now_s)
+        lease.refused = None
+
+    def refuse(self, lease: Lease, now_s: float) -> None:
+        if lease.wanted_bytes is not None and (lease.refused is None or lease.refused[0] != lease.wanted_bytes):
+            lease.refused = lease.wanted_bytes, now_s
+        self.unblock(lease, LeaseState.RUNNING, now_s)
+
     def unblock(self, lease: Lease, state: LeaseState, now_s: float) -> None:
-        """End its wait without more memory: it runs on with its allocation refused, or it restarts."""
         if lease.state is not LeaseState.BLOCKED:
             raise InvalidLeaseTransition(f"task {lease.task.key} is not blocked")
         self._transition(lease, state)
@@ -629,6 +669,11 @@ class Ledger:
         if not (lease.uses_device or device.exclusive_count or lease.task.devices == 0):
             self._add_tenant(lease, device)
         self._resize(lease, max(lease.size_bytes, held_bytes))
+
+    def set_overflow(self, lease: Lease, overflow_bytes: int, now_s: float) -> None:
+        if not lease.overflow_bytes:
+            lease.overflow_since_s = now_s
+        lease.overflow_bytes = overflow_bytes
 
     def shrink(self, lease: Lease, size_bytes: int) -> None:
         self._resize(lease, min(lease.size_bytes, size_bytes))
@@ -667,7 +712,7 @@ class Ledger:
         """Check every running total against a recount."""
         for worker in self.workers.values():
             leases = worker.leases.values()
-            awaited = {k: size for ls in leases if ls.started_s is None for k, size in ls.task.inputs.items()}
+            awaited = {k: size for ls in leases if ls.started_s is None for k, size in ls.awaited_inputs.items()}
             assert awaited.keys() == worker.awaited.keys()
             incoming = sum(size for key, (_, size) in worker.awaited.items() if key not in worker.resident_keys)
             assert worker.committed_bytes == worker.resident_bytes + incoming + sum(ls.size_bytes for ls in leases)
@@ -737,7 +782,7 @@ class Ledger:
     def _stop_awaiting(self, lease: Lease) -> None:
         worker = lease.worker
         del self.unstarted[lease.id]
-        for key in lease.task.inputs:
+        for key in lease.awaited_inputs:
             entry = worker.awaited[key]
             entry[0] -= 1
             if not entry[0]:

@@ -28,7 +28,8 @@ class SimulatedAttempt:
     started_s: float | None = None
     blocked_at_s: float | None = None
     stalled_s: float = 0.0
-    has_overflowed: bool = False
+    overflow_bytes: int = 0
+    has_overfilled: bool = False
     overlap_s: dict[str, float] = field(default_factory=dict)
 
     def row(self, status: str, now_s: float) -> Row:

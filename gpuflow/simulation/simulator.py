@@ -14,6 +14,7 @@ from gpuflow.placement import (
     Grant,
     Grow,
     Lease,
+    Overflow,
     Placement,
     Policy,
     Refuse,
@@ -54,6 +55,7 @@ class Simulator:
             capacity_bytes = machine.capacity_bytes if predictor.is_metered else _UNLIMITED_BYTES
             device = Device(machine.name, capacity_bytes, machine.backend, machine.host, machine.model, machine.soft)
             device.meters_tasks = device.meters_programs = machine.backend == "cuda"
+            device.computed_s = _NEVER  # a simulated task never polls for another
             worker = Worker(machine.name, device, machine.threads)
             self._placement.add_worker(worker)
             self._nodes[worker] = Node(machine, worker, workload.slowdown)
@@ -134,6 +136,8 @@ class Simulator:
                     self._send(lease)
                 case Grow(lease):
                     self._after(trip_s, self._grow, self._runs[lease], lease.size_bytes)
+                case Overflow(lease):
+                    self._after(trip_s, self._overflow, self._runs[lease])
                 case Trim(lease, floor_bytes):
                     self._after(trip_s, self._trim, self._runs[lease], floor_bytes)
                 case Revoke(lease):
@@ -220,7 +224,7 @@ class Simulator:
         node.advance(self._now_s)
         if run.next_step == len(work.usage):
             self._end(run, "ok")
-        elif (size_bytes := work.usage[run.next_step][1]) <= run.limit_bytes:
+        elif (size_bytes := self._on_device(run, work.usage[run.next_step][1])) <= run.limit_bytes:
             self._hold(run, size_bytes)
         elif not run.lease.is_sampled:
             run.blocked_at_s, run.limit_bytes = self._now_s, run.held_bytes
@@ -236,20 +240,36 @@ class Simulator:
             self._placement.observed(run.lease, Activity.BUSY, size_bytes, self._now_s)
             self._end(run, "oom", self._placement.out_of_memory(run.lease, "the device refused an allocation"))
 
+    def _on_device(self, run: SimulatedAttempt, total_bytes: int) -> int:
+        """What a task frees is taken to be its latest blocks, which are those that overflowed."""
+        if run.overflow_bytes:
+            run.overflow_bytes = min(run.overflow_bytes, max(total_bytes - run.held_bytes, 0))
+            self._placement.overflowed(run.lease, run.overflow_bytes, self._now_s)
+        return total_bytes - run.overflow_bytes
+
     def _hold(self, run: SimulatedAttempt, size_bytes: int) -> None:
         node, result = run.node, self._result
         node.hold(run, size_bytes)
         result.peak_bytes = max(result.peak_bytes, node.pinned_bytes)
-        if node.pinned_bytes > node.machine.capacity_bytes and not (node.machine.soft or run.has_overflowed):
-            run.has_overflowed, result.overflows = True, result.overflows + 1
+        if node.pinned_bytes > node.machine.capacity_bytes and not (node.machine.soft or run.has_overfilled):
+            run.has_overfilled, result.overflows = True, result.overflows + 1
         self._plan(node)
 
     def _grow(self, run: SimulatedAttempt, limit_bytes: int) -> None:
+        run.limit_bytes = limit_bytes
+        self._result.growths += 1
+        self._resume(run)
+
+    def _overflow(self, run: SimulatedAttempt) -> None:
+        self._result.slowed += not run.overflow_bytes
+        run.overflow_bytes = run.work.usage[run.next_step][1] - run.held_bytes
+        self._resume(run)
+
+    def _resume(self, run: SimulatedAttempt) -> None:
         assert run.blocked_at_s is not None
         run.node.advance(self._now_s)
         run.stalled_s += self._now_s - run.blocked_at_s
-        run.limit_bytes, run.blocked_at_s = limit_bytes, None
-        self._result.growths += 1
+        run.blocked_at_s = None
         self._carry_on(run.node)
 
     def _trim(self, run: SimulatedAttempt, floor_bytes: int) -> None:

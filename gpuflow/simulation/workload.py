@@ -92,6 +92,8 @@ class Result:
     skipped: int = 0
     #: Tasks that took their device past its capacity. Only a policy without leases lets that happen.
     overflows: int = 0
+    #: Tasks that went on with memory from the next tier. They are timed as if it were as quick as the device.
+    slowed: int = 0
     restarts: int = 0
     growths: int = 0
     spilled_bytes: int = 0

@@ -26,7 +26,7 @@ def test_dasks_waits(client):
     event, lock = Event("event"), Lock("lock")
     assert_is_seen_as(Activity.WAITING, lambda: event.wait(TIMEOUT_S), event.set)
     lock.acquire()
-    assert_is_seen_as(Activity.LOCKED, lambda: Lock("lock").acquire(timeout=TIMEOUT_S), lock.release)
+    assert_is_seen_as(Activity.WAITING, lambda: Lock("lock").acquire(timeout=TIMEOUT_S), lock.release)
 
 
 def test_waiting_for_a_pool_is_work():

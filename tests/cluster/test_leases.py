@@ -3,6 +3,7 @@
 import dataclasses
 import time
 
+import numpy as np
 import pytest
 from distributed import wait
 
@@ -63,16 +64,17 @@ def test_a_prediction_alone_never_refuses_a_task(client, store):
 
 def test_waiting_for_a_larger_device_is_opt_in(store):
     with host_client() as client, attached(client, store, {"0": "50MB", "1": "200MB"}, wait_for_capacity=True):
-        future = client.submit(hold_mb, 100)
+        future = client.submit(gpuflow.task(restartable=True)(hold_mb), 100)
         wait_until(lambda: rows(store, status="restarted"))
         client.cluster.scale(2)
         future.result(TIMEOUT_S)
     assert [row["device_id"] for row in rows(store, status="ok")] == ["1"]
 
 
-def test_a_task_moves_to_the_device_that_can_hold_it(store):
+def test_a_restartable_task_moves_to_the_device_that_can_hold_it(store):
+    movable = gpuflow.task(restartable=True)(hold_secret)
     with host_client(2, 4) as client, attached(client, store, {"0": "40MB", "1": "200MB"}):
-        results([client.submit(hold_secret, Secret(size), pure=False) for size in [5] * 8 + [100] * 6])
+        results([client.submit(movable, Secret(size), pure=False) for size in [5] * 8 + [100] * 6])
     assert {row["device_id"] for row in rows(store, status="ok") if row["peak_bytes"] > 40 * MB} == {"1"}
 
 
@@ -82,31 +84,37 @@ def hold_then_double(signals):
     return first.nbytes + block(60).nbytes
 
 
-def test_a_deadlock_restarts_exactly_one_task(client, store, signals):
+def test_a_deadlock_overflows_one_task_and_runs_none_twice(client, store, signals):
+    def scale(values):
+        values *= 2
+        return hold_then_double(signals) and float(values[0])
+
     with attached(client, store, probe_patience="100ms"):
-        assert results([client.submit(hold_then_double, signals, pure=False) for _ in range(2)]) == [140 * MB] * 2
-    assert sorted(row["status"] for row in rows(store)) == ["ok", "ok", "restarted"]
+        assert results([client.submit(scale, client.submit(np.ones, 9, pure=False)) for _ in range(2)]) == [2.0] * 2
+    attempts = rows(store, function="scale")
+    assert sorted(row["extra"].get("overflow_bytes", 0) for row in attempts) == [0, 60 * MB]
+    assert [(row["status"], row["peak_bytes"] // MB) for row in attempts] == [("ok", 140)] * 2
 
 
-def test_a_task_that_is_not_restartable_is_never_the_one_restarted(client, store, signals):
+def test_only_a_task_that_is_marked_so_is_restarted(client, store, signals):
     with attached(client, store, probe_patience="100ms"):
-        other = client.submit(hold_then_double, signals, key="other")
+        marked = client.submit(gpuflow.task(restartable=True)(hold_then_double), signals, key="marked")
         signals.wait("both")
-        results([other, client.submit(gpuflow.task(restartable=False)(hold_then_double), signals, key="precious")])
-    assert [row["key"] for row in rows(store, status="restarted")] == ["other"]
+        results([marked, client.submit(hold_then_double, signals)])
+    assert [row["key"] for row in rows(store, status="restarted")] == ["marked"]
 
 
 def test_a_slow_neighbour_is_waited_for(client, store, signals):
-    with attached(client, store, probe_patience="50ms", stall_timeout="200ms"):
+    with attached(client, store, probe_patience="50ms"):
         slow = client.submit(hold_until, signals, 150)
         signals.wait("holding")
         needy = client.submit(lambda: len([block(20), signals.set("asking"), block(100)]), key="needy")
         signals.wait("asking")
-        time.sleep(1.5)  # many stall timeouts
+        time.sleep(1.5)  # well past the wait for a quiet holder
         signals.set("go")
         results([slow, needy])
     assert [row["status"] for row in rows(store)] == ["ok", "ok"]
-    assert rows(store, key="needy")[0]["stalled_s"] > rows(store, key="needy")[0]["duration_s"]
+    assert rows(store, key="needy")[0]["stalled_s"] > 0
 
 
 def test_an_overrun_never_fails_a_neighbour(client, store, signals):

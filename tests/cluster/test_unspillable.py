@@ -14,7 +14,7 @@ from distributed.shuffle import _core, _rechunk
 import gpuflow
 from gpuflow.cluster.results import StoredResults
 from tests.cluster.tasks import block, hold_until
-from tests.clusters import MB, TIMEOUT_S, attached, host_client, results, wait_until
+from tests.clusters import MB, TIMEOUT_S, attached, host_client, results, rows, wait_until
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["during", "before"])
@@ -35,7 +35,7 @@ def fill_cache():
     CACHE.append(block(150))
 
 
-def test_a_task_that_cannot_start_beside_a_cache_gets_its_error_however_slow_spilling_is(client, store, monkeypatch):
+def test_a_task_that_has_no_room_beside_a_cache_starts_however_slow_spilling_is(client, store, monkeypatch):
     async def spill_slowly(*arguments, spill=StoredResults.spill, **options):
         await asyncio.sleep(0.1)
         return await spill(*arguments, **options)
@@ -44,8 +44,7 @@ def test_a_task_that_cannot_start_beside_a_cache_gets_its_error_however_slow_spi
     try:
         with attached(client, store, probe_patience="50ms"):
             results([client.submit(fill_cache)])
-            with pytest.raises(gpuflow.DoesNotFit, match="cannot be spilled hold 150 MB"):
-                results([client.submit(gpuflow.task(peak_bytes="100MB")(lambda: None))])
+            assert results([client.submit(gpuflow.task(peak_bytes="100MB")(lambda: block(100).size))]) == [100 * MB]
     finally:
         CACHE.clear()
 
@@ -65,7 +64,7 @@ def test_an_actor_is_no_input_of_the_tasks_that_call_it(store):
         assert total.result(TIMEOUT_S) == 140 * MB
 
 
-def test_a_task_moves_from_a_device_that_an_actor_fills(store):
+def test_a_task_finishes_on_a_device_that_an_actor_fills(store):
     with host_client(2, 2) as client, attached(client, store, "100MB", probe_patience="50ms"):
         shard, nearby = client.submit(Shard, actor=True, workers=[0]), client.submit(block, 5, workers=[0])
         wait([shard, nearby], TIMEOUT_S)
@@ -83,11 +82,11 @@ def test_a_task_waits_for_a_busy_device_when_an_actor_fills_the_idle_one(store, 
         assert results([busy, needy]) == [80 * MB, 50 * MB]
 
 
-def test_a_task_is_refused_once_actors_fill_every_device(store):
+def test_a_task_overflows_once_actors_fill_every_device(store):
     with host_client(2, 2) as client, attached(client, store, "100MB", probe_patience="50ms"):
         wait(_shards := [client.submit(Shard, actor=True, workers=[name], pure=False) for name in (0, 1)], TIMEOUT_S)
-        with pytest.raises(gpuflow.DoesNotFit, match="cannot be spilled hold 70 MB"):
-            results([client.submit(block, 50)])
+        assert results([client.submit(lambda: block(50).size, key="task")]) == [50 * MB]
+    assert rows(store, key="task")[0]["extra"]["overflow_bytes"] == 50 * MB
 
 
 def test_garbage_left_beside_a_small_result_does_not_refuse_its_dependents(client, store):
@@ -101,7 +100,7 @@ def test_garbage_left_beside_a_small_result_does_not_refuse_its_dependents(clien
         assert best.result(TIMEOUT_S) == 7
 
 
-def test_a_rechunk_that_is_kept_in_memory_loses_no_part_to_a_restart(client, store, signals, monkeypatch):
+def test_a_rechunk_that_is_kept_in_memory_loses_no_part_in_a_deadlock(client, store, signals, monkeypatch):
     def convert_in_two_steps(*arguments, convert=_rechunk.convert_chunk):
         first = block(80)
         signals.set("converting")
@@ -141,6 +140,6 @@ def gather_then_allocate(signals):
     return part.size + block(60).size
 
 
-def test_tasks_that_pin_what_they_gathered_are_in_a_deadlock_that_a_restart_ends(client, store, signals):
+def test_tasks_that_pin_what_they_gathered_are_in_a_deadlock_that_overflow_ends(client, store, signals):
     with attached(client, store, probe_patience="50ms"):
         assert results([client.submit(gather_then_allocate, signals, pure=False) for _ in range(2)]) == [140 * MB] * 2

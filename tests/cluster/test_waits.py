@@ -1,6 +1,7 @@
 """Blocking and refusing inside an allocator, and the waits that the ledger cannot see."""
 
 import sys
+import threading
 from contextlib import suppress
 
 import dask
@@ -10,8 +11,7 @@ import pytest
 from distributed import Event, Lock, fire_and_forget, wait
 
 import gpuflow
-from gpuflow.errors import Stalled
-from tests.cluster.tasks import block, hold_mb, hold_until
+from tests.cluster.tasks import block, filled, hold_mb, hold_until
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 
 QUICK = {"probe_patience": "100ms", "stall_timeout": "1s"}
@@ -48,6 +48,43 @@ def test_an_allocation_whose_failure_is_ignored_does_not_crash_the_worker(store)
     assert not rows(store, "events", event="worker_left")
 
 
+def test_a_retry_loop_ends_with_the_result_that_it_has_without_gpuflow(client, store):
+    def stubborn():
+        while True:
+            with suppress(MemoryError):
+                return block(300).nbytes
+
+    with attached(client, store, probe_patience="20ms"):
+        assert results([client.submit(stubborn)]) == [300 * MB]
+    assert rows(store)[0]["extra"]["overflow_bytes"] == 300 * MB
+
+
+def test_a_task_falls_back_as_often_as_it_likes(client, store):
+    def by_chunks():
+        try:
+            return block(500).nbytes
+        except MemoryError:
+            return block(10).nbytes
+
+    with attached(client, store, probe_patience="20ms"):
+        assert results([client.submit(lambda: [by_chunks() for _ in range(6)])]) == [[10 * MB] * 6]
+
+
+@pytest.mark.parametrize("error", [MemoryError("mine"), ValueError("mine"), RuntimeError("mine is out of memory")])
+@pytest.mark.parametrize("is_at_once", [False, True])
+def test_a_tasks_own_error_after_a_refusal_stays_its_own(client, store, error, is_at_once):
+    def fail():
+        try:
+            block(500)
+        except MemoryError as refusal:
+            if is_at_once:
+                raise error from refusal
+        raise error
+
+    with attached(client, store), pytest.raises(type(error), match="mine"):
+        results([client.submit(fail)])
+
+
 def test_a_task_may_recover_by_asking_for_less(client, store):
     def adaptive(size_mb=800):
         while True:
@@ -62,6 +99,7 @@ def test_a_task_may_recover_by_asking_for_less(client, store):
 
 @pytest.mark.parametrize("fallback", [lambda: "fallback", lambda: 1 / 0], ids=["returned", "raised"])
 def test_a_fallback_answer_after_a_restart_is_discarded(client, store, signals, fallback):
+    @gpuflow.task(restartable=True)
     def forgiving():
         first = block(80)
         signals.meet("both", 2)
@@ -88,13 +126,15 @@ def test_an_import_overdraws_instead_of_blocking(client, store, signals, tmp_pat
     assert rows(store, key="importer")[0]["overdrawn_bytes"] > 0
 
 
-def test_cancelling_releases_a_blocked_thread(client, store, signals):
+def test_a_blocked_task_that_is_cancelled_runs_to_its_end_as_on_stock_dask(client, store, signals):
     with attached(client, store):
         holder, blocked = block_behind_a_holder(client, signals)
         blocked.cancel()
-        wait_until(lambda: rows(store, key="blocked", status="cancelled"))
+        wait_until(lambda: ask(client, lambda p: any(ls.is_cancelled for ls in p.placement.ledger.leases.values())))
         signals.set("go")
         results([holder])
+    (row,) = rows(store, key="blocked")
+    assert (row["status"], row["error"], row["peak_bytes"]) == ("cancelled", None, 100 * MB)
 
 
 def test_detaching_releases_a_blocked_thread(client, store, signals):
@@ -128,79 +168,74 @@ def test_the_unused_lease_of_a_waiting_task_is_lent(client, store):
     assert {row["status"] for row in rows(store)} == {"ok"}
 
 
-def wait_for_lock_while_holding(signals):
-    array = block(150)
+PLAIN_LOCK = threading.Lock()
+
+
+def take_lock_after(signals, name, is_dasks, size_mb):
+    array = block(150) if name == "locked" else signals.wait("holding")
     signals.set("holding")
-    signals.wait("locked")
-    with Lock("shared"):
-        return array.nbytes
-
-
-def test_a_task_blocked_inside_a_lock_restarts_to_release_it(client, store, signals):
-    def allocate_in_lock():
-        signals.wait("holding")
-        with Lock("shared"):
-            signals.set("locked")
-            return block(100).nbytes
-
-    with attached(client, store, probe_patience="100ms"):
-        futures = [client.submit(wait_for_lock_while_holding, signals), client.submit(allocate_in_lock, key="inside")]
-        assert results(futures) == [150 * MB, 100 * MB]
-    assert {row["key"] for row in rows(store, status="restarted")} == {"inside"}
-
-
-LEAKED_LOCKS = []
-
-
-def allocate_after_bare_acquire(signals):
-    signals.wait("holding")
-    lock = Lock("shared")
-    LEAKED_LOCKS.append(lock)  # or its lease would lapse
-    lock.acquire()
+    if name == "locked":
+        signals.wait("locked")
+    lock = Lock("shared") if is_dasks else PLAIN_LOCK
+    assert lock.acquire(timeout=TIMEOUT_S)
     signals.set("locked")
-    size_bytes = block(100).nbytes
+    size_bytes = block(size_mb).nbytes
     lock.release()
-    return size_bytes
+    return size_bytes if array is None else array.nbytes
 
 
-def test_a_lock_leaked_by_a_restart_ends_in_an_error(store, signals):
-    with (
-        host_client(processes=True) as client,
-        dask.config.set({f"gpuflow.{key}": value for key, value in QUICK.items()}),
-        gpuflow.attach(client, store, backend="host", capacity="200MB"),
-    ):
-        futures = [client.submit(task, signals) for task in (wait_for_lock_while_holding, allocate_after_bare_acquire)]
-        with pytest.raises(Stalled, match=r"holds 15\d MB.*bare acquire"):
-            futures[0].result(TIMEOUT_S)
+@pytest.mark.parametrize("is_dasks", [False, True])
+def test_a_task_blocked_inside_a_lock_that_the_holder_wants_overflows(client, store, signals, is_dasks):
+    with attached(client, store, probe_patience="50ms"):
+        holder = client.submit(take_lock_after, signals, "locked", is_dasks, 0)
+        inside = client.submit(take_lock_after, signals, "holding", is_dasks, 100, key="inside")
+        assert results([holder, inside]) == [150 * MB, 100 * MB]
+    assert [row["status"] for row in rows(store)] == ["ok", "ok"]
+    assert rows(store, key="inside")[0]["extra"]["overflow_bytes"] == 100 * MB
 
 
-def test_a_waiter_that_holds_what_its_setter_needs_ends_in_an_error_that_names_it(client, store, signals):
-    def wait_while_holding():
-        array = block(120)
-        signals.set("holding")
-        return Event("never").wait(TIMEOUT_S), array.nbytes
+def wait_while_holding(signals, is_busy=False):
+    array = block(120)
+    signals.set("holding")
+    return (signals.work_until("set") if is_busy else Event("set").wait(TIMEOUT_S)), array.nbytes
 
+
+@pytest.mark.parametrize("is_busy", [False, True], ids=["on an event", "in a busy loop"])
+def test_a_task_overflows_when_its_waiter_holds_what_it_needs(client, store, signals, is_busy):
     with attached(client, store, **QUICK):
-        waiter = client.submit(wait_while_holding, key="waiter")
+        waiter = client.submit(wait_while_holding, signals, is_busy)
         signals.wait("holding")
-        with pytest.raises(Stalled, match=r"task waiter holds 12\d MB"):
-            results([client.submit(lambda: (block(100), Event("never").set()))])
-        Event("never").set()
-        wait(waiter, TIMEOUT_S)
+        setter = client.submit(lambda: (block(100).nbytes, Event("set").set(), signals.set("set"))[0], key="setter")
+        assert results([setter, waiter])[0] == 100 * MB
+    assert rows(store, key="setter")[0]["extra"]["overflow_bytes"] == 100 * MB
 
 
-def test_a_deadlock_of_tasks_that_may_not_restart_fails_one_and_names_the_other(client, store, signals):
-    @gpuflow.task(restartable=False)
-    def hold_then_double():
-        first = block(80)
-        signals.meet("both", 2)
-        return first.nbytes + block(60).nbytes
+def test_an_input_that_has_no_room_beside_its_tasks_waiter_is_read_where_it_was_spilled(client, store, signals):
+    def resident_bytes(plugin):
+        return sum(worker.resident_bytes for worker in plugin.placement.ledger.workers.values())
+
+    def read(array):
+        signals.set("reading")
+        signals.wait("measured")
+        Event("set").set()
+        return int(array[::MB].sum())
 
     with attached(client, store, **QUICK):
-        futures = [client.submit(hold_then_double, key=key) for key in ("one", "two")]
-        wait(futures, TIMEOUT_S)
-        failed, finished = sorted(futures, key=lambda future: future.status)
-        with pytest.raises(Stalled, match=rf"task {finished.key} holds 8\d MB"):
-            failed.result(TIMEOUT_S)
-        assert finished.result(TIMEOUT_S) == 140 * MB
-    assert signals.count("both") == 2
+        wait(stored := client.submit(filled, 100, 2), TIMEOUT_S)
+        waiter = client.submit(wait_while_holding, signals)
+        signals.wait("holding")
+        setter = client.submit(read, stored)
+        signals.wait("reading")
+        assert ask(client, resident_bytes) < MB
+        signals.set("measured")
+        assert results([setter, waiter])[0] == 200
+
+
+def test_a_result_that_overflowed_counts_as_spilled(client, store, signals):
+    with attached(client, store, **QUICK):
+        waiter = client.submit(wait_while_holding, signals)
+        signals.wait("holding")
+        wait(result := client.submit(filled, 100, 3, key="result"), TIMEOUT_S)
+        wait_until(lambda: "result" in client.cluster.workers[0].data.slow)
+        Event("set").set()
+        assert results([waiter, client.submit(lambda array: int(array[::MB].sum()), result)])[1] == 300

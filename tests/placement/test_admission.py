@@ -1,6 +1,5 @@
 """Which ready task starts where, and what is done to make room for it."""
 
-from gpuflow.errors import DoesNotFit
 from gpuflow.placement import Activity, Estimate, Grant, Revoke, Spill
 from tests.placement.world import MB, Script, World, script
 
@@ -108,14 +107,14 @@ def test_a_result_is_spilled_at_once_if_its_user_ended_while_a_spill_found_it_in
     assert grower.lease.size_bytes >= 120 * MB and not node.stored
 
 
-def test_garbage_is_collected_before_a_task_is_refused_and_the_error_says_what_stays(world):
+def test_garbage_is_collected_before_a_task_overflows(world):
     (node,) = world.nodes.values()
     store(world, node, cache=150)
     node.unspillable.add("cache")
     task = world.submit(script("task", 100))
     world.finish()
     assert any(isinstance(decision, Spill) and decision.thorough for decision in world.decisions)
-    assert isinstance(task.outcome, DoesNotFit) and "cannot be spilled hold 150 MB" in str(task.outcome)
+    assert task.outcome == "ok" and task.most_overflow_bytes == 100 * MB
 
 
 def test_scattered_data_past_the_capacity_is_spilled_unasked(world):

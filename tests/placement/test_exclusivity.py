@@ -45,9 +45,7 @@ def test_an_exclusive_task_does_not_start_beside_an_empty_lease_that_has_grown(w
     assert world.running_keys() == {"empty"} and exclusive.task.wait_reason == "exclusive"
 
 
-@pytest.mark.parametrize(
-    ("waits_as", "secedes"), [(Activity.WAITING, False), (Activity.LOCKED, False), (Activity.BUSY, True)]
-)
+@pytest.mark.parametrize(("waits_as", "secedes"), [(Activity.WAITING, False), (Activity.BUSY, True)])
 def test_an_exclusive_task_gives_way_to_the_growth_that_it_waits_for(world, waits_as, secedes):
     exclusive = start_exclusive(world, awaits="empty", waits_as=waits_as, secedes=secedes)
     lease, empty = exclusive.lease, submit_on_empty_lease(world)
@@ -67,12 +65,13 @@ def test_an_exclusive_lease_is_taken_back_if_the_task_that_it_shuts_out_has_take
     assert exclusive.outcome == empty.outcome == "ok"
 
 
-def test_a_cancelled_task_does_not_wait_for_an_exclusive_one(world):
-    start_exclusive(world)
-    empty = submit_on_empty_lease(world)
+def test_an_empty_lease_overflows_beside_an_exclusive_task_that_may_be_waiting_for_its_lock(world):
+    exclusive = start_exclusive(world)
+    submit_on_empty_lease(world)
     world.step("empty")
-    world.cancel(empty)
-    world.settle()
+    world.placement.observed(exclusive.lease, Activity.IDLE, None, world.now_s)
+    world.wait(11)
+    world.step("empty")
     assert world.running_keys() == {"exclusive"}
 
 

@@ -225,13 +225,14 @@ def test_a_task_that_outgrows_the_room_keeps_its_own_worker_while_others_can_go(
     assert node.decide() == [Retire(other)]
 
 
-def test_a_task_that_fits_only_on_the_first_worker_is_moved_there_and_left_alone():
+def test_a_restartable_task_that_fits_only_on_the_first_worker_is_moved_there_and_left_alone():
     node = Node()
     worker = node.add_worker()
     lease = node.run(100, worker=worker)
     node.placement.blocked(lease, 100 * MB, 990 * MB, 0.0)
     node.stall()
-    assert node.decide() == []
+    assert node.decide() == node.decide(1.0) == []
+    lease.task.restartable = True
     assert node.decide(1.0) == [Retire(worker, abandons_task=True)]
 
     del node.placement.is_stalled

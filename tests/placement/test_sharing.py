@@ -35,9 +35,7 @@ def test_where_a_limit_does_not_apply(policy, hardware, duration_s):
     assert len(world.running_keys()) == 4
 
 
-@pytest.mark.parametrize(
-    ("activity", "within_s"), [(Activity.WAITING, 1), (Activity.LOCKED, 1), (Activity.IDLE, 3), (Activity.BUSY, 45)]
-)
+@pytest.mark.parametrize(("activity", "within_s"), [(Activity.WAITING, 1), (Activity.IDLE, 3), (Activity.BUSY, 45)])
 def test_tasks_that_wait_for_each_other_all_get_to_run(world, activity, within_s):
     world.placement.sharing.set_limit(HOST, "a", 1)
     submit(world, "a", 8, awaits="a7", waits_as=activity)

@@ -23,9 +23,9 @@ knowledge = st.sampled_from(
     ["exact", "low", "empty", "high", "unknown", "pattern", "wrong pattern", "per process", "per process low"]
 )
 quirks = st.sampled_from(
-    [None] * 6 + ["declared", "exclusive", "immovable", "external", "no device", "two devices", "urgent", "pinned"]
+    [None] * 6 + ["declared", "exclusive", "restartable", "external", "no device", "two devices", "urgent", "pinned"]
 )
-waits = st.sampled_from([None] * 6 + ["event", "secede", "lock", "sleep", "spin"])
+waits = st.sampled_from([None] * 6 + ["event", "secede", "sleep", "spin"])
 
 
 def estimate_of(steps, knows, duration_s):
@@ -95,7 +95,7 @@ class Cluster(RuleBasedStateMachine):
         for other in self.world.placement.ledger.leases.values():
             if other.started_s is None or other is newcomer:
                 continue
-            may_wait = other.activity >= Activity.WAITING or (other.is_exclusive and other.has_seceded)
+            may_wait = other.activity is Activity.WAITING or (other.is_exclusive and other.has_seceded)
             is_slow_probe = other.is_exclusive and other.is_probe and self.world.now_s - other.started_s > 1
             if may_wait or (not other.task.owns_device and (other.activity is Activity.IDLE or is_slow_probe)):
                 self.excused.add(frozenset([newcomer, other]))
@@ -170,7 +170,7 @@ class Cluster(RuleBasedStateMachine):
         terms = {
             "declared": {"declared_bytes": max(steps)},
             "exclusive": {"exclusive": True},
-            "immovable": {"restartable": False},
+            "restartable": {"restartable": True},
             "external": {"external": True},
             "no device": {"devices": 0},
             "two devices": {"devices": 2, "external": True},
@@ -187,11 +187,11 @@ class Cluster(RuleBasedStateMachine):
             world.submit(script)
         # On stock Dask too, a task that waits needs a thread for the one that it waits for.
         waiters = sum(each.awaits is not None and not each.secedes for each in world.scripts.values())
-        may_wait = not quirk or (quirk == "exclusive" and wait in ("event", "secede", "lock"))
+        may_wait = quirk in (None, "restartable", "declared") or (quirk == "exclusive" and wait in ("event", "secede"))
         if wait and may_wait and (wait == "secede" or waiters < 3):
             script.awaits, script.secedes = f"t{len(world.scripts)}", wait == "secede"
-            script.waits_as = {"lock": Activity.LOCKED, "sleep": Activity.IDLE}.get(wait, Activity.WAITING)
-            if wait == "spin" and not max(steps) and "inputs" not in terms and not knows.startswith("per process"):
+            script.waits_as = {"sleep": Activity.IDLE}.get(wait, Activity.WAITING)
+            if wait == "spin" and not knows.startswith("per process"):
                 script.waits_as = Activity.BUSY
 
     @rule(quirk=st.sampled_from(["exclusive", "two devices"]), wait=waits, index=any_index)
@@ -289,8 +289,8 @@ class Cluster(RuleBasedStateMachine):
             return
         if any(script.awaits == f"t{len(world.scripts)}" for script in world.scripts.values()):
             world.submit(Script(f"t{len(world.scripts)}", (MB,)))
-        if any(script.outcome is None and self.may_block_a_device(script) for script in world.scripts.values()):
-            # A known limit: a task that spins looks like one that works, so no wait beside it is ever given up.
+        if any(script.outcome is None and self.needs_a_still_device(script) for script in world.scripts.values()):
+            # A task that spins looks like one that works, and is waited for by those that cannot overflow.
             for script in world.scripts.values():
                 script.awaits = None if script.waits_as is Activity.BUSY else script.awaits
         has_waiters = any(script.awaits for script in world.scripts.values())
@@ -306,7 +306,7 @@ class Cluster(RuleBasedStateMachine):
             world.join("small", CAPACITIES["small"], 8, **self.traits)
             world.join("large", CAPACITIES["large"], 8, **self.traits)
             self.least_reach_bytes = min(self.least_reach_bytes, CAPACITIES["small"])
-        world.finish()
+        world.finish(patience_s=6000)
         for script in world.scripts.values():
             assert script.outcome in ("ok", "cancelled") or self.deserves(script, script.outcome), script
         assert all(w.committed_bytes == w.resident_bytes for w in world.placement.ledger.workers.values())
@@ -314,20 +314,19 @@ class Cluster(RuleBasedStateMachine):
     def need_bytes(self, script):
         return max(script.steps) + sum(script.terms.get("inputs", {}).values())
 
-    def may_block_a_device(self, script):
-        return self.is_sampled(script) or script.terms.get("exclusive") or (script.awaits and max(script.steps))
+    def needs_a_still_device(self, script):
+        is_per_process = script.estimate is None or script.estimate.is_per_process
+        has_slot = is_per_process and self.traits["backend"] == "cuda"
+        return has_slot or self.is_sampled(script) or script.terms.get("exclusive") or script.terms.get("devices")
 
     def deserves(self, script, error):
         if isinstance(error, ClusterError):
             return script.terms.get("devices") == 2
         if isinstance(error, Stalled):
-            return self.disturbed or any(each.awaits for each in self.world.scripts.values()) or self.was_held_up()
+            cannot_overflow = self.is_sampled(script) or script.terms.get("external")
+            return cannot_overflow and (self.disturbed or any(each.awaits for each in self.world.scripts.values()))
         too_large = self.need_bytes(script) > self.least_reach_bytes
         return isinstance(error, DoesNotFit) and (too_large or (self.is_sampled(script) and self.disturbed))
-
-    def was_held_up(self):
-        """A task that cannot restart may hold what another needs while it waits for more itself."""
-        return sum(not script.terms.get("restartable", True) for script in self.world.scripts.values()) > 1
 
 
 @pytest.mark.timeout(max(180, STEPS // 50))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuflow.errors import ClusterError, Stalled
+from gpuflow.errors import ClusterError
 from tests.placement.world import MB, World, script
 
 
@@ -74,7 +74,7 @@ def test_stored_results_make_room_on_every_device(world):
     assert world.running_keys() == {"program"} and not any(node.stored for node in world.nodes.values())
 
 
-def test_spills_that_are_tried_again_on_its_devices_do_not_put_off_a_programs_error(world):
+def test_spills_that_are_tried_again_on_its_devices_do_not_put_off_a_programs_start(world):
     world.join("second")
     for node in world.nodes.values():
         node.stored["cache"] = 40 * MB
@@ -84,4 +84,4 @@ def test_spills_that_are_tried_again_on_its_devices_do_not_put_off_a_programs_er
     world.settle()
     program = world.submit(script("program", 150, terms={"devices": 2, "external": True, "declared_bytes": 150 * MB}))
     world.wait(60)
-    assert isinstance(program.outcome, Stalled)
+    assert program.lease.size_bytes == 60 * MB

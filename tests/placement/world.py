@@ -11,6 +11,7 @@ from gpuflow.placement import (
     Grant,
     Grow,
     Lease,
+    Overflow,
     Placement,
     Policy,
     Refuse,
@@ -48,6 +49,7 @@ class Script:
     task: Task | None = None
     lease: Lease | None = None
     restarts: int = 0
+    most_overflow_bytes: int = 0
 
 
 @dataclass(eq=False)
@@ -56,6 +58,7 @@ class Run:
     lease: Lease
     limit_bytes: int
     held_bytes: int = 0
+    overflow_bytes: int = 0
     step: int = 0
     is_blocked: bool = False
     is_waiting: bool = False
@@ -139,15 +142,14 @@ class World:
                     self.nodes[lease.worker.id].orders.append(Run(script, lease, lease.size_bytes))
                 case Grow(lease):
                     self.nodes[lease.worker.id].orders.append((lease, lease.size_bytes))
-                case Trim(lease) | Revoke(lease) | Restart(lease) | Refuse(lease):
+                case Overflow(lease) | Trim(lease) | Revoke(lease) | Restart(lease) | Refuse(lease):
                     self.nodes[lease.worker.id].orders.append(decision)
                 case Spill(worker):
                     self.nodes[worker.id].orders.append(decision)
                 case Fail(task, error):
                     script = self.scripts[task.key]
+                    assert script.lease is None
                     script.outcome = script.outcome or error
-                    if script.lease:
-                        self.nodes[script.lease.worker.id].orders.append(Refuse(script.lease, error))
         return decisions
 
     def hear(self, node):
@@ -199,6 +201,11 @@ class World:
                 pass
             case (_, limit_bytes):
                 run.limit_bytes, run.is_blocked = limit_bytes, False
+            case Overflow(_, limit_bytes):
+                run.overflow_bytes = run.script.steps[run.step] - run.held_bytes
+                assert run.is_blocked and 0 < run.overflow_bytes <= limit_bytes
+                run.script.most_overflow_bytes = max(run.script.most_overflow_bytes, run.overflow_bytes)
+                run.step, run.is_blocked = run.step + 1, False
             case Trim(_, floor_bytes):
                 run.limit_bytes = max(run.held_bytes, min(floor_bytes, run.limit_bytes))
                 size_bytes = None if run.is_blocked else run.limit_bytes
@@ -215,7 +222,7 @@ class World:
             return False
         run = node.queued.pop(0)
         node.running.append(run)
-        node.stored.update(run.lease.task.inputs)
+        node.stored.update(run.lease.awaited_inputs)
         self.report(node, lambda: self.placement.started(run.lease, self.now_s))
         return True
 
@@ -234,13 +241,17 @@ class World:
                 self.report(node, lambda: self.placement.seceded(lease))
             self.report(node, lambda: self.placement.observed(lease, script.waits_as, max(script.steps), self.now_s))
         else:
-            if script.output_bytes:
+            if script.output_bytes and not run.overflow_bytes:
                 node.stored[script.key] = script.output_bytes
             self._end(node, run, "ok")
         return True
 
-    def _allocate(self, node, run, wanted_bytes):
+    def _allocate(self, node, run, total_bytes):
         lease, held_bytes, device = run.lease, run.held_bytes, node.worker.device
+        if run.overflow_bytes:
+            overflow_bytes = run.overflow_bytes = min(run.overflow_bytes, max(total_bytes - held_bytes, 0))
+            self.report(node, lambda: self.placement.overflowed(lease, overflow_bytes, self.now_s))
+        wanted_bytes = total_bytes - run.overflow_bytes
         if lease.is_sampled and wanted_bytes > lease.size_bytes:
             self.overdrawn.add(device.id)
         if wanted_bytes <= run.limit_bytes:
@@ -317,7 +328,7 @@ class World:
         for _ in range(5000):
             if not self.placement.ledger.leases and all(script.outcome for script in self.scripts.values()):
                 return
-            idle_s = 0.0 if self.step() else idle_s + (pause_s := min(0.1 + idle_s / 2, 3.0))
+            idle_s = 0.0 if self.step() else idle_s + (pause_s := min(0.1 + idle_s / 2, 3.0 + idle_s / 20))
             if idle_s > patience_s:
                 break
             if self.placement.next_decision_s is not None:

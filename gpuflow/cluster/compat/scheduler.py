@@ -1,6 +1,7 @@
 """Holding the scheduler's ready tasks, changing its workers, and adding a page to its server."""
 
 import asyncio
+import math
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -31,7 +32,8 @@ _METHODS = (
     "worker_send",
     "handle_worker_status_change",
     "register_worker_plugin(idempotent)",
-    "unregister_worker_plugin",
+    "remove_replica",
+    "adaptive_target",
     "restart_workers(on_error, stimulus_id)",
     "remove_worker(expected, stimulus_id)",
 )
@@ -67,11 +69,6 @@ def check_classes() -> None:
     require(missing + missing_from(None, _MODULE_NAMES + WORKER_MODULE_NAMES) + check_graph_api())
 
 
-def is_read_only_once(ts: Any) -> bool:
-    """Whether this is the barrier of a P2P shuffle that is kept in memory, which forgets each part as it is read."""
-    return getattr(getattr(ts.run_spec, "spec", None), "disk", True) is False
-
-
 def send_to_worker(scheduler: Scheduler, address: str, message: dict[str, Any]) -> None:
     """On the stream of Dask's own messages, and in order with them."""
     if address in scheduler.workers:
@@ -82,9 +79,9 @@ async def add_worker_plugin(scheduler: Scheduler, plugin: WorkerPlugin) -> None:
     await scheduler.register_worker_plugin(None, pickle.dumps(plugin), PLUGIN_NAME, idempotent=False)
 
 
-async def remove_worker_plugin(scheduler: Scheduler) -> None:
-    if PLUGIN_NAME in scheduler.worker_plugins:
-        await scheduler.unregister_worker_plugin(None, PLUGIN_NAME)
+def remove_worker_plugin(scheduler: Scheduler) -> None:
+    """From those that new workers get. Dask's own way would wait for every worker's answer, a frozen one's too."""
+    scheduler.worker_plugins.pop(PLUGIN_NAME, None)
 
 
 class SchedulerGate:
@@ -95,6 +92,10 @@ class SchedulerGate:
     ) -> None:
         self._scheduler: Any = scheduler
         self._admitted: dict[Hashable, Any] = {}
+        #: The tasks whose next error is not final.
+        self.pardoned: set[Hashable] = set()
+        #: The waiting tasks that no worker could take at the last look.
+        self._unplaceable: set[Any] = set()
         self._undo = undo = ExitStack()
         check_timeouts, task_erred = scheduler._check_unrunnable_task_timeouts, scheduler.stimulus_task_erred
 
@@ -110,6 +111,8 @@ class SchedulerGate:
             # Stock Dask ignores this error, and the tasks that need the key then wait for ever.
             if (ts := scheduler.tasks.get(key)) is not None and ts.state == "memory":
                 on_failed_fetch(ts, worker, message.get("exception_text"))
+            elif ts is not None and key in self.pardoned and ts.run_id == message.get("run_id"):
+                ts.retries += 1
             return task_erred(key=key, worker=worker, **message)
 
         override(undo, scheduler, "is_rootish", lambda ts: False)
@@ -166,8 +169,20 @@ class SchedulerGate:
     def requeue(self, key: Hashable) -> None:
         self._scheduler._reschedule(key, stimulus_id=stimulus_id())
 
-    def clear_failed_fetch(self, key: Hashable, address: str) -> None:
-        self._scheduler.worker_send(address, {"op": "free-keys", "keys": [key], "stimulus_id": stimulus_id()})
+    def free_keys(self, keys: list[Hashable], address: str) -> None:
+        self._scheduler.worker_send(address, {"op": "free-keys", "keys": keys, "stimulus_id": stimulus_id()})
+
+    def drop_results(self, results: Iterable[Any], address: str) -> None:
+        """As if the worker had lost them. Tasks that hold a lease keep their copies, or hand the lease back."""
+        scheduler, ws = self._scheduler, self._scheduler.workers.get(address)
+        held = [ts for ts in results if ws in (ts.who_has or ())]
+        for ts in held:
+            scheduler.remove_replica(ts, ws)
+            if not ts.who_has:
+                ts.waiters = {each for each in ts.waiters or () if each.state != "processing"}
+        if held:
+            self.free_keys([ts.key for ts in held], address)
+            scheduler.transitions({ts.key: "released" for ts in held if not ts.who_has}, stimulus_id())
 
     def fail(self, key: Hashable, error: Exception) -> None:
         ts = self._scheduler.tasks.get(key)
@@ -186,15 +201,15 @@ class SchedulerGate:
 
     def _renew_placeable(self, now_s: float) -> None:
         """Dask's `no-workers-timeout` is not meant for tasks that wait their turn."""
-        scheduler, expired = self._scheduler, []
-        for ts, since_s in scheduler.unrunnable.items():
-            if now_s <= since_s + scheduler.no_workers_timeout:
-                break
-            expired.append(ts)
-        for ts in expired:
-            if scheduler.running and self.allowed_workers(ts) != frozenset():
-                del scheduler.unrunnable[ts]
-                scheduler.unrunnable[ts] = now_s
+        scheduler = self._scheduler
+        unplaceable = {
+            ts for ts in scheduler.unrunnable if not scheduler.running or self.allowed_workers(ts) == frozenset()
+        }
+        # Dask takes them to be in order of time.
+        for ts in [ts for ts in scheduler.unrunnable if ts not in unplaceable or ts not in self._unplaceable]:
+            del scheduler.unrunnable[ts]
+            scheduler.unrunnable[ts] = math.nextafter(now_s, math.inf)
+        self._unplaceable = unplaceable
 
 
 async def replace_worker(scheduler: Scheduler, address: str) -> None:

@@ -6,13 +6,13 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import msgpack
 import zict
 from distributed import Worker
-from distributed.protocol import Serialized, decompress, deserialize_bytes
+from distributed.protocol import Serialized, decompress, deserialize, deserialize_bytes
 from distributed.protocol.utils import unpack_frames
 from distributed.sizeof import safe_sizeof
 from distributed.spill import SpillBuffer
@@ -25,6 +25,28 @@ _SPILL_FILES = ("_slow_uncached.dump", "_slow_uncached.d.directory", "_slow_unca
 _DASK_CUDA_BUFFERS = ("device_func", "device_keys", "device_buffer", "host_func", "host_buffer", "others")
 #: The comm on which the current coroutine is sending stored results, if it is.
 _serving: contextvars.ContextVar[Any] = contextvars.ContextVar("gpuflow_serving", default=None)
+#: Whether the current coroutine starts a task whose inputs stay off the device.
+_inputs_overflow = contextvars.ContextVar("gpuflow_inputs_overflow", default=False)
+
+
+class _StillSpilled(NamedTuple):
+    value: Serialized
+
+
+def loaded(value: object) -> object:
+    """A task's input, from what it was given under `inputs_left_spilled`."""
+    if not isinstance(value, _StillSpilled):
+        return value
+    return deserialize(value.value.header, value.value.frames)
+
+
+@contextmanager
+def inputs_left_spilled() -> Iterator[None]:
+    token = _inputs_overflow.set(True)
+    try:
+        yield
+    finally:
+        _inputs_overflow.reset(token)
 
 
 class SpillHook:
@@ -173,9 +195,15 @@ class SpillHook:
 
     def _read_spilled(self, key: Hashable, unspill: Callable[[Hashable], Any]) -> Any:
         """A result that is only being sent stays off the device, however many are asked for at once."""
-        comm, data = _serving.get(), self._worker.data
-        if comm is None or (self._on_device and comm.peer_address.startswith("inproc")):
+        if _inputs_overflow.get():
+            value = self._read_off_device(key, unspill)
+            return _StillSpilled(value) if isinstance(value, Serialized) else value
+        if (comm := _serving.get()) is None or (self._on_device and comm.peer_address.startswith("inproc")):
             return unspill(key)
+        return self._read_off_device(key, unspill)
+
+    def _read_off_device(self, key: Hashable, unspill: Callable[[Hashable], Any]) -> Any:
+        data = self._worker.data
         if hasattr(data, "host_buffer"):
             spilled = data.host_buffer[key]
             return Serialized(dict(spilled.header), list(spilled.frames))

@@ -8,15 +8,10 @@ import distributed.worker
 from distributed import Worker, get_worker, worker_state_machine
 
 from gpuflow.cluster.compat import missing_from, override, require, stimulus_id
-from gpuflow.cluster.protocol import BATCH_S
+from gpuflow.cluster.protocol import BATCH_S, PLUGIN_NAME
 
-LOCK_WAITS = (
-    "distributed.lock:Lock.acquire",
-    "distributed.multi_lock:MultiLock.acquire",
-    "distributed.semaphore:Semaphore.acquire",
-)
-#: For an event, a queue, a result or an actor.
-OTHER_WAITS = (
+#: For an event, a lock, a queue, a result or an actor.
+DASK_WAITS = (
     "distributed.utils:sync",
     "distributed.client:as_completed.__next__",
     "distributed.actor:ActorFuture.result",
@@ -25,6 +20,7 @@ WORKER_METHODS = ("execute(key, stimulus_id)", "get_data(comm)", "handle_stimulu
 _WORKER_STATE = (
     "batched_stream.interval",
     "handlers",
+    "plugins",
     "stream_handlers",
     "periodic_callbacks",
     "executors",
@@ -35,8 +31,7 @@ _WORKER_STATE = (
     "memory_manager.memory_limit",
 )
 WORKER_MODULE_NAMES = (
-    *LOCK_WAITS,
-    *OTHER_WAITS,
+    *DASK_WAITS,
     "distributed.worker_state_machine:ExecuteSuccessEvent(value, nbytes)",
     "distributed.worker_state_machine:ExecuteFailureEvent(exception_text)",
     "distributed.worker_state_machine:TaskState.state",
@@ -66,6 +61,13 @@ def run_in_helper_threads(worker: Worker, function: Callable[[], None]) -> None:
     """Those in which results are received and unspilled, and actors are called."""
     for name in ("offload", "actor"):
         worker.executors[name].submit(function)
+
+
+def drop_plugin(worker: Worker, plugin: object) -> None:
+    """Without its teardown. A later run may have put another in its place."""
+    if worker.plugins.get(PLUGIN_NAME) is plugin:
+        # Dask may be going through them.
+        worker.plugins = {name: each for name, each in worker.plugins.items() if each is not plugin}
 
 
 def is_cancelled(ts: Any) -> bool:
