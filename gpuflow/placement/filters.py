@@ -118,6 +118,7 @@ class Filters:
             if other.scope is not MemoryScope.THREAD:
                 # It is quiet whenever it waits for its kernels, or for its library to load from a slow disk.
                 is_stuck &= now_s - other.activity_since_s >= START_UP_TIME * policy.patience_s
+            is_stuck |= other.may_be_polling(policy.stall_timeout_s, now_s)
             if other.scope is MemoryScope.PROCESS and not is_stuck:
                 return "opaque"
             if not (is_stuck or other.has_had_time(policy, now_s)):

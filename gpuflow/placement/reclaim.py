@@ -162,11 +162,12 @@ class Reclaimer:
             return all(lease in quiet or lease.state is LeaseState.BLOCKED for lease in others) and (
                 stalled_s >= policy.grace_s or has_own_overflow or not others_could_leave
             )
-        # A task that polls in a busy loop looks like one that works, but leaves the device still and is overdue.
-        still_s = now_s - max(since_s, device.finished_s, device.computed_s)
-        return still_s >= policy.stall_timeout_s * _TIMEOUT_GROWTH ** len(overflowing) and not any(
-            lease.state is LeaseState.RUNNING and lease.work_s(now_s) < 2 * (lease.duration_s or 0.0)
-            for lease in others
+        timeout_s = policy.stall_timeout_s * _TIMEOUT_GROWTH ** len(overflowing)
+        at_work = [lease for lease in others if lease.state is LeaseState.RUNNING and lease not in quiet]
+        return (
+            now_s - since_s >= timeout_s
+            and bool(at_work)
+            and all(lease.may_be_polling(timeout_s, now_s) for lease in at_work)
         )
 
     def stall_error(self, worker: Worker, task: Task, total_bytes: int, now_s: float) -> Stalled | None:

@@ -423,6 +423,12 @@ class Lease:
         is_long = self.activity is Activity.IDLE and now_s - self.activity_since_s >= policy.grace_s
         return is_long or self.activity is Activity.WAITING
 
+    def may_be_polling(self, timeout_s: float, now_s: float) -> bool:
+        """A task that polls in a busy loop looks like one that works, but leaves its device still, and is overdue."""
+        device = self.worker.device
+        still_s = now_s - max(self.granted_s, device.finished_s, device.computed_s)
+        return still_s >= timeout_s and self.work_s(now_s) >= 2 * (self.duration_s or 0.0)
+
     def is_progressing(self, now_s: float) -> bool:
         """Whether it will end by itself."""
         if self.started_s is None:

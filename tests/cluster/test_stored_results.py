@@ -137,3 +137,20 @@ def test_a_global_cache_is_named_when_it_leaves_no_room(client, store):
                 results([client.submit(hold_mb, 100)])
     finally:
         CACHE.clear()
+
+
+def test_a_mapped_file_larger_than_the_device_is_used_where_it_lies_and_never_spilled(store, tmp_path):
+    path = tmp_path / "map"
+    with path.open("wb") as file:
+        file.truncate(60 * MB)
+
+    def write(mapped, index):
+        mapped[index] = np.ones(9 * MB, "u1")[0]
+        return np.empty(9 * MB, "u1")
+
+    with host_client(2, 4) as client, attached(client, store, "20MB"):
+        mapped = client.submit(np.memmap, path, "u1", "r+")
+        written = [client.submit(write, mapped, index) for index in range(24)]
+        wait(written, TIMEOUT_S)
+        assert {future.status for future in written} == {"finished"}
+    assert np.fromfile(path, "u1", 25).tolist() == [1] * 24 + [0]

@@ -84,7 +84,8 @@ class Cluster(RuleBasedStateMachine):
     def check_slot(self, lease):
         for other in lease.worker.leases.values():
             if lease.has_slot and other.has_slot and other.id < lease.id and other.scope is MemoryScope.PROCESS:
-                assert other.has_seceded or other.activity is not Activity.BUSY
+                is_overdue = other.may_be_polling(self.world.placement.policy.stall_timeout_s, self.world.now_s)
+                assert other.has_seceded or other.activity is not Activity.BUSY or is_overdue
 
     def is_sampled(self, script):
         is_per_process = script.terms.get("external") or (script.estimate and script.estimate.is_per_process)
@@ -315,9 +316,7 @@ class Cluster(RuleBasedStateMachine):
         return max(script.steps) + sum(script.terms.get("inputs", {}).values())
 
     def needs_a_still_device(self, script):
-        is_per_process = script.estimate is None or script.estimate.is_per_process
-        has_slot = is_per_process and self.traits["backend"] == "cuda"
-        return has_slot or self.is_sampled(script) or script.terms.get("exclusive") or script.terms.get("devices")
+        return self.is_sampled(script) or script.terms.get("exclusive") or script.terms.get("devices")
 
     def deserves(self, script, error):
         if isinstance(error, ClusterError):
