@@ -31,7 +31,7 @@ from gpuflow.devices import (
 )
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
-from gpuflow.tasks import redact_text, stat_files
+from gpuflow.tasks import redact_error, redact_text, stat_files
 
 #: File systems round modification times down.
 _MTIME_SLACK_S = 2.0
@@ -161,6 +161,7 @@ class Attempt:
         except BaseException as error:
             self.ended_at = self._end()
             self._judge(error)
+            self.error_text = redact_error(self.error_text or "", self._run_spec, data)
             if self.restart_reason is None or self.terms.is_retried_by_owner:
                 if self.refusal and self.refused_by_meter:
                     raise self.refusal.with_traceback(error.__traceback__) from (error if self.program else None)

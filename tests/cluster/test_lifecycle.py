@@ -243,6 +243,46 @@ def test_dasks_timeout_for_unplaceable_tasks_spares_those_that_wait_their_turn(s
             results([client.submit(identity, 1, resources={"absent": 1})])
 
 
+def test_dasks_timeout_counts_only_from_when_a_task_had_no_worker(store, signals):
+    with (
+        dask.config.set({"distributed.scheduler.no-workers-timeout": "1h"}),
+        host_client(threads=1) as client,
+        attached(client, store),
+    ):
+        scheduler = client.cluster.scheduler
+        futures = [client.submit(hold_until, signals, 1), client.submit(identity, 1)]
+        signals.wait("holding")
+        wait_until(lambda: scheduler.unrunnable)
+
+        def check_without_workers(hours_ago):
+            scheduler.unrunnable.update({ts: at - 3600 * hours_ago for ts, at in scheduler.unrunnable.items()})
+            running, scheduler.running = scheduler.running, set()
+            scheduler._check_no_workers()
+            scheduler.running = running
+            return len(scheduler.unrunnable)
+
+        async def check_twice():
+            return check_without_workers(2), check_without_workers(0.9)
+
+        assert client.sync(check_twice) == (1, 1)
+        signals.set("go")
+        assert results(futures) == [MB, 1]
+
+
+def test_closing_does_not_wait_for_a_frozen_worker_which_detaches_when_it_wakes(store, monkeypatch):
+    monkeypatch.setattr("gpuflow.cluster.registry._FAREWELL_S", 0.2)
+    with host_client(processes=True) as client:
+        (pid,) = client.run(os.getpid).values()
+        try:
+            with gpuflow.attach(client, store, backend="host"):
+                os.kill(pid, signal.SIGSTOP)
+            assert rows(store, "events", event="run_ended") and not rows(store, "events", event="worker_left")
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert results([client.submit(identity, 1)]) == [1]
+        assert not any(client.run(lambda dask_worker: "gpuflow" in dask_worker.plugins).values())
+
+
 class HardToReceive:
     def __init__(self, signals, failures):
         self.signals, self.failures = signals, failures

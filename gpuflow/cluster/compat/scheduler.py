@@ -178,11 +178,15 @@ class SchedulerGate:
         held = [ts for ts in results if ws in (ts.who_has or ())]
         for ts in held:
             scheduler.remove_replica(ts, ws)
-            if not ts.who_has:
-                ts.waiters = {each for each in ts.waiters or () if each.state != "processing"}
-        if held:
-            self.free_keys([ts.key for ts in held], address)
-            scheduler.transitions({ts.key: "released" for ts in held if not ts.who_has}, stimulus_id())
+        self.free_keys([ts.key for ts in held], address)
+        lost = [ts for ts in held if not ts.who_has]
+        # Dask would cancel whichever tasks it finds among the waiters, and run them again.
+        spared = {ts: {each for each in ts.waiters or () if each.state == "processing"} for ts in lost}
+        for ts, waiters in spared.items():
+            ts.waiters = (ts.waiters or set()) - waiters
+        scheduler.transitions({ts.key: "released" for ts in spared}, stimulus_id())
+        for ts, waiters in spared.items():
+            ts.waiters = (ts.waiters or set()) | waiters
 
     def fail(self, key: Hashable, error: Exception) -> None:
         ts = self._scheduler.tasks.get(key)
