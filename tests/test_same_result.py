@@ -21,6 +21,7 @@ def test_on_the_host(tmp_path, workers):
         assert_same(compare(client, range(100 * workers, 100 * workers + 12), tmp_path, "host"))
 
 
-def test_on_a_fake_gpu(tmp_path):
+def test_on_a_fake_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_IDLE", "1")
     with fake_client(Machine.create(tmp_path / "machine"), threads=8) as client:
         assert_same(compare(client, range(12), tmp_path, "cuda"))

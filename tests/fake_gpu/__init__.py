@@ -20,6 +20,7 @@ What is not
   So PyTorch multiplies no matrices, and JAX compiles nothing: its arrays come from `device_put`.
 - Sizes are exact, where a card rounds up to 2 MiB and a pool to more. Managed memory is charged like plain memory. A
   pool never gives way to an allocation outside it.
+- Utilisation is a constant, which FAKE_GPU_IDLE=1 makes zero.
 - Graphs, arrays, IPC, peer access and `cuGetExportTable` answer "not supported". FAKE_GPU_LOG=1 prints such calls.
 
 How each library comes to allocate here (`site/sitecustomize.py` acts when the library is imported)

@@ -1,4 +1,5 @@
 /* NVML. No wheel has its header, so the structures are declared here. A device's handle is its `struct gpu`. */
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -173,7 +174,7 @@ ANSWER_FOR_CARD(nvmlDeviceGetPowerUsage, (struct gpu *gpu, unsigned *power_mw), 
 ANSWER_FOR_CARD(nvmlDeviceGetTotalEnergyConsumption, (struct gpu *gpu, uint64_t *energy_mj),
                 *energy_mj = machine->power_w * now_ms())
 ANSWER_FOR_CARD(nvmlDeviceGetUtilizationRates, (struct gpu *gpu, unsigned rates[2]),
-                rates[0] = UTILISATION_PERCENT; rates[1] = 0)
+                rates[0] = getenv("FAKE_GPU_IDLE") ? 0 : UTILISATION_PERCENT; rates[1] = 0)
 
 ANSWER(nvmlGpmQueryDeviceSupport, (struct gpu *gpu, struct gpm_support *support), support->is_supported = gpu->has_gpm)
 ANSWER(nvmlGpmSampleAlloc, (void **sample), *sample = machine)
