@@ -20,6 +20,7 @@ import gpuflow
 from gpuflow.cluster import protocol
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.devices import DeviceInfo
+from gpuflow.devices.node import NodeLimits
 
 _THREADS = 4
 _TASK_S = 1e-5
@@ -112,7 +113,7 @@ class StandIn:
     def _join(self, run_id: str) -> None:
         self._run_id = run_id
         info = DeviceInfo(self._address, "host", "stand-in", 10**10, peak_method="numpy_allocator")
-        self._report(protocol.Joined(info, protocol.Sample(time.time(), 0)))
+        self._report(protocol.Joined(info, protocol.Sample(time.time(), 0), NodeLimits(8, 10**12)))
 
     async def _follow(self, comm: Comm) -> None:
         with suppress(CommClosedError):

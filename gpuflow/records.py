@@ -150,7 +150,7 @@ ATTEMPTS = pa.schema(
         "duration_s": _REAL,  # stalls excluded
         "stalled_s": _REAL,
         # What last held it back: threads, memory, probe, larger_task, growth, spill, read_ahead, exclusive,
-        # opaque, host_memory, resources, no_worker, interference. Null if nothing did.
+        # opaque, host_memory, cores, resources, no_worker, interference. Null if nothing did.
         "wait_reason": _TEXT,
         "neighbours": pa.list_(_TEXT),
         "concurrency": _REAL,  # mean number of tasks running on its device while it ran, itself included

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import click
 from distributed import Client
@@ -26,7 +27,7 @@ _GRAPHS_PER_RUN = 10
 @output_option
 def main(count: int, first_seed: int, backend: str, workers: int, output: Path | None) -> None:
     warnings.filterwarnings("ignore", "task .* is running slowly")
-    options = {"backend": backend, "dashboard_address": None, "silence_logs": logging.ERROR}
+    options: dict[str, Any] = {"backend": backend, "dashboard_address": None, "silence_logs": logging.ERROR}
     seeds, runs = range(first_seed, first_seed + count), []
     with gpuflow.local_cluster(workers, 2 * MOST_CHAINS, **options) as cluster, Client(cluster) as client:
         for start in range(0, count, _GRAPHS_PER_RUN):

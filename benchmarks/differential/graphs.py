@@ -45,7 +45,7 @@ def random_steps(seed: int) -> list[list[list[Step]]]:
         order = rng.sample(range(count), count)
         meeting = order[: rng.choice([0, 2, count])]
         for place, chain in enumerate(order):
-            how = rng.choice(["event", "event", "sleep", "spin"])
+            how = rng.choices(["event", "sleep", "spin"], [5, 4, 1])[0]
             first, second = (int(rng.uniform(0.2, most) * CAPACITY_BYTES) for most in (0.4, 0.3))
             steps: list[Step] = [("hold", first), ("signal", f"{chain}-{depth}-holds")]
             steps += [(how, f"{other}-{depth}-holds") for other in meeting if chain in meeting]

@@ -97,7 +97,7 @@ def _print_tables(answer: dict[str, Any]) -> None:
         [[f"{d['count']:,}", format_size(d["capacity_bytes"]), d["threads"], d["model"]] for d in answer["devices"]],
     )
     print_table(
-        ["Policy", "Simulated time", "Failed", "Overflows", "Peak", "At once", "Restarts", "Spilled"],
+        ["Policy", "Simulated time", "Failed", "Overfills", "Peak", "At once", "Overflowed", "Spilled"],
         [
             [
                 each["policy"],
@@ -106,7 +106,7 @@ def _print_tables(answer: dict[str, Any]) -> None:
                 each["overflows"],
                 format_size(each["peak_bytes"]),
                 each["most_running"],
-                each["restarts"],
+                each["slowed"],
                 format_size(each["spilled_bytes"]),
             ]
             for each in answer["policies"]
@@ -116,7 +116,13 @@ def _print_tables(answer: dict[str, Any]) -> None:
         print_line(f"{each['policy']}: {POLICIES[each['policy']]}.")
     notes = list(answer["caveats"])
     if any(each["overflows"] for each in answer["policies"]):
-        notes.append("An overflow is a task that took its device past its capacity. On a GPU it would have failed.")
+        notes.append("An overfill is a task that took its device past its capacity. On a GPU it would have failed.")
+    if any(each["slowed"] for each in answer["policies"]):
+        notes.append("A task that overflowed went on with slower memory, and is timed as if that cost nothing.")
+    for each in answer["policies"]:
+        for reason, lacking in (("cores", "cores"), ("host_memory", "RAM")):
+            if count := each["wait_reasons"].get(reason):
+                notes.append(f"Under {each['policy']}, tasks that waited for their node's {lacking}: {count:,}.")
     if error := next((error for each in answer["policies"] for error in each["errors"]), None):
         notes.append(f"A time leaves out the tasks that failed and those that need them. The first: {error}")
     if notes:

@@ -269,6 +269,11 @@ class Attempt:
             self._overflow_limit_bytes, self._overflow_until_s = limit_bytes, time.monotonic() + _OVERFLOW_LEAVE_S
             self._wake(LimitAction.OVERFLOW)
 
+    def restore(self, limit_bytes: int) -> None:
+        with self._lock:
+            if not self.is_blocked:
+                self.meter.set_limit(limit_bytes)
+
     def lift_limit(self) -> None:
         self._is_unlimited = True
         self.grow(UNLIMITED_BYTES)

@@ -17,7 +17,21 @@ from gpuflow.cluster.task import ReadyTask, asks_for_several_gpus
 from gpuflow.cluster.unmanaged import UnmanagedQueue
 from gpuflow.cluster.worker_state import WorkerState
 from gpuflow.errors import ClusterError, GpuflowError
-from gpuflow.placement import Fail, Grant, Grow, Lease, Overflow, Placement, Refuse, Restart, Revoke, Spill, Trim, Warn
+from gpuflow.placement import (
+    Fail,
+    Grant,
+    Grow,
+    Lease,
+    Overflow,
+    Placement,
+    Refuse,
+    Restart,
+    Restore,
+    Revoke,
+    Spill,
+    Trim,
+    Warn,
+)
 
 #: A task whose input cannot be received is tried again after a pause that doubles, this many times.
 _FETCH_TRIES = 6
@@ -55,7 +69,7 @@ class Dispatcher:
         self._failed_fetches: dict[Hashable, int] = {}
         #: For a task that is being retried: what it may have changed, and on which worker.
         self._to_renew: dict[Hashable, tuple[list[Any], str]] = {}
-        self.gate = SchedulerGate(scheduler, self.note_workers_changed, self._retry_fetch)
+        self.gate = SchedulerGate(scheduler, self.note_workers_changed, self._retry_fetch, self._lacks_room)
         self.unmanaged = UnmanagedQueue(scheduler, self.gate, placement.policy.stall_timeout_s)
 
     def close(self) -> None:
@@ -79,6 +93,8 @@ class Dispatcher:
         if ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions:
             self._restricted[task.key] = task
             task.allowed = self.gate.allowed_workers(ts)
+        if task.may_need_no_device and not self._registry.meters_all_programs():
+            task.devices, task.may_need_no_device = 0, False  # nothing would hold it up if it did use one
         error, task.is_recorded = self._to_fail.pop(task.key, (None, False))
         if task.resources and "cuda" in self._registry.backends:
             error = error or asks_for_several_gpus(task)
@@ -155,6 +171,10 @@ class Dispatcher:
             self._is_due = True
             self._loop.call_soon(self._round)
 
+    def _lacks_room(self) -> bool:
+        """Whether tasks wait for something other than a thread, of which another worker would bring more."""
+        return not self._placement.pending.count_by_wait_reason().keys() <= {"threads", "no_worker", "resources"}
+
     def _round(self) -> None:
         if self._is_closed:
             return
@@ -190,6 +210,8 @@ class Dispatcher:
                     self._order_for(lease, protocol.GrowLease(lease.id, lease.size_bytes))
                 case Overflow(lease, limit_bytes):
                     self._order_for(lease, protocol.OverflowLease(lease.id, limit_bytes))
+                case Restore(lease, limit_bytes):
+                    self._order_for(lease, protocol.RestoreLease(lease.id, limit_bytes))
                 case Trim(lease, floor_bytes):
                     self._order_for(lease, protocol.TrimLease(lease.id, floor_bytes))
                 case Revoke(lease):

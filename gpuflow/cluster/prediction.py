@@ -53,9 +53,10 @@ class LivePredictor:
 
     def estimate(self, task: Task, device: Device) -> Estimate | None:
         assert isinstance(task, ReadyTask)
-        model = self.model(device.backend, task.kind)
-        if task.estimated_by != (estimated_by := (device.backend, model.generation)):
-            self.request_fit(task, device.backend)  # the device may have joined since the task was prepared
+        backend = "host" if task.devices == 0 else device.backend  # such a task is measured in RAM
+        model = self.model(backend, task.kind)
+        if task.estimated_by != (estimated_by := (backend, model.generation)):
+            self.request_fit(task, backend)  # the device may have joined since the task was prepared
             task.estimated_by = estimated_by
             try:
                 task.estimate = model.estimate(task.description.kind.version, task.description.features)
@@ -146,7 +147,10 @@ class Preparation:
         return True
 
     def _request_fits(self, task: ReadyTask) -> bool:
-        ready = [self._predictor.request_fit(task, backend) for backend in self._backends]
+        ready = [
+            self._predictor.request_fit(task, backend)
+            for backend in (["host"] if task.devices == 0 else self._backends)
+        ]
         return all(ready)
 
     def _stat_files(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gpuflow.devices import DeviceInfo
+from gpuflow.devices.node import NodeLimits
 from gpuflow.errors import GpuflowError
 from gpuflow.placement import Activity, Spillable
 from gpuflow.records import MemoryScope, Row, Status
@@ -52,6 +53,13 @@ class GrowLease(NamedTuple):
 
 class OverflowLease(NamedTuple):
     """For a moment, serve what does not fit from the next tier, up to this much in all."""
+
+    lease_id: int
+    limit_bytes: int
+
+
+class RestoreLease(NamedTuple):
+    """Raise the limit of a task that has overflowed. One that is blocked is about to be answered, and ignores it."""
 
     lease_id: int
     limit_bytes: int
@@ -108,7 +116,7 @@ class Detach(NamedTuple):
     """Lift every limit, and leave the worker as it was. Answered by `Detached`."""
 
 
-LeaseOrder: TypeAlias = GrowLease | OverflowLease | TrimLease | RestartTask | RefuseMemory
+LeaseOrder: TypeAlias = GrowLease | OverflowLease | RestoreLease | TrimLease | RestartTask | RefuseMemory
 Order: TypeAlias = GrantLease | LeaseOrder | CancelTask | RevokeLease | SpillResults | ShareDevice | Detach
 
 
@@ -133,6 +141,14 @@ class Joined(NamedTuple):
 
     device: DeviceInfo
     sample: Sample
+    node: NodeLimits
+
+
+class UsedRam(NamedTuple):
+    """Of the worker's node, and by lease what the worker's own tasks hold of that."""
+
+    size_bytes: int
+    held_bytes: dict[int, int]
 
 
 class Unusable(NamedTuple):
@@ -259,7 +275,7 @@ class Detached(NamedTuple):
 
 LeaseEvent: TypeAlias = Returned | Blocked | Trimmed | Overdrew | Observed | Seceded
 RunEvent: TypeAlias = Joined | Unusable | Poisoned | Warned | Failed | Detached
-WorkerEvent: TypeAlias = RunEvent | Started | Outcome | LeaseEvent | Resident | Sample | Spilled
+WorkerEvent: TypeAlias = RunEvent | Started | Outcome | LeaseEvent | Resident | UsedRam | Sample | Spilled
 
 
 def pack_orders(run_id: str, orders: Sequence[Order]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from gpuflow.cluster.protocol import Outcome
 from gpuflow.cluster.task import ReadyTask
 from gpuflow.devices import DeviceInfo, EnergyAccount
-from gpuflow.placement import Lease
+from gpuflow.placement import Lease, Node
 from gpuflow.records import MAX_NEIGHBOURS, Row
 from gpuflow.store import StoreWriter
 from gpuflow.tasks import redact_row, redact_text
@@ -92,7 +92,7 @@ class Recorder:
         row = {"event": event, "message": message, "worker": worker, "device_id": device_id, "extra": extra or None}
         self._append("events", {"run_id": self._run_id, "time": time.time(), **row})
 
-    def device(self, info: DeviceInfo, capacity_bytes: int, *, soft: bool) -> None:
+    def device(self, info: DeviceInfo, capacity_bytes: int, node: Node, *, soft: bool) -> None:
         if info.device_id in self._devices:
             return
         self._devices.add(info.device_id)
@@ -100,6 +100,7 @@ class Recorder:
             self._energy[info.device_id] = EnergyAccount()
         columns = ("device_id", "backend", "uuid", "model", "total_bytes", "driver", "compute_capability", "host")
         extra = {**info.extra, "soft": soft, "peak_method": info.peak_method, "pool_limit_bytes": info.pool_limit_bytes}
+        extra.update(node_cores=node.cores, node_ram_bytes=node.ram_bytes)
         row = {name: getattr(info, name) for name in columns}
         self._append("devices", {"run_id": self._run_id, "capacity_bytes": capacity_bytes, "extra": extra, **row})
 
@@ -224,6 +225,10 @@ class Recorder:
         if record.task.output_paths:
             row["extra"]["output_paths"] = record.task.output_paths
         row.update(worker=record.worker, backend=record.backend, started_at=record.started_at)
+        if record.task.threads:
+            row["extra"]["threads"] = record.task.threads
+        if record.task.ram_bytes:
+            row["extra"]["declared_ram_bytes"] = record.task.ram_bytes
         if not record.is_on_device:
             return row
         row["device_id"] = record.device.device_id

@@ -11,13 +11,12 @@ from distributed import Scheduler
 from gpuflow.cluster import protocol
 from gpuflow.cluster.capacity import DeviceMonitor, capacity_of
 from gpuflow.cluster.compat.scheduler import add_worker_plugin, remove_worker_plugin, send_to_worker
-from gpuflow.cluster.protocol import Joined, Sample, Unusable
+from gpuflow.cluster.protocol import Joined, Unusable
 from gpuflow.cluster.recorder import Recorder
 from gpuflow.cluster.worker import GpuflowWorkerPlugin
 from gpuflow.cluster.worker_state import WorkerState
-from gpuflow.devices import DeviceInfo
 from gpuflow.errors import ClusterError, DeviceError, GpuflowError, InputError
-from gpuflow.placement import Device, Placement, Worker
+from gpuflow.placement import Device, Node, Placement, Worker
 from gpuflow.settings import Settings
 
 #: Importing CUDA's libraries from a busy shared file system can take minutes.
@@ -26,6 +25,8 @@ _GREETING_TIMEOUT_S = 120.0
 _FAREWELL_S = 5.0
 #: How long a nanny may take to bring a worker back.
 _RESTART_S = 90.0
+#: The rest is for what no task is charged with, and for what is taken between two readings.
+_LEASED_RAM_SHARE = 0.9
 
 
 async def poll(condition: Callable[[], bool], timeout_s: float) -> None:
@@ -88,6 +89,10 @@ class WorkerRegistry:
     def lack_gpuflow(self, addresses: Collection[str] | None) -> bool:
         return bool(self._unusable and addresses and all(each in self._unusable for each in addresses))
 
+    def meters_all_programs(self) -> bool:
+        devices = self._placement.ledger.devices.values()
+        return bool(devices) and all(device.meters_programs and not device.is_exclusive_process for device in devices)
+
     def abandon(self) -> None:
         self._all_answered.set()
 
@@ -101,7 +106,7 @@ class WorkerRegistry:
         try:
             if isinstance(event, Unusable):
                 raise DeviceError(event.cause)
-            state = self._join(self._scheduler.workers[address], event.device, event.sample._replace(at=time.time()))
+            state = self._join(self._scheduler.workers[address], event)
             self._returning.pop(state.nanny, None)
         except GpuflowError as error:
             self._unusable[address] = str(error)
@@ -133,7 +138,8 @@ class WorkerRegistry:
         """The error for waiting tasks, if there are workers and none of them can run gpuflow."""
         return None if self.workers or self._expected else self._first_refusal()
 
-    def _join(self, ws: Any, info: DeviceInfo, sample: Sample) -> WorkerState:
+    def _join(self, ws: Any, event: Joined) -> WorkerState:
+        info, sample, limits = event.device, event.sample._replace(at=time.time()), event.node
         ours_or_free = None if sample.free_bytes is None else sample.free_bytes + (sample.held_bytes or 0)
         capacity_bytes = capacity_of(info, self._settings, ours_or_free_bytes=ours_or_free, limit_bytes=ws.memory_limit)
         soft = info.backend == "host" and self._settings.capacity_of(info.device_id) is None
@@ -142,11 +148,14 @@ class WorkerRegistry:
         device.meters_tasks, device.meters_programs = info.meters_tasks, info.meters_programs
         device.context_bytes, device.is_exclusive_process = info.context_bytes, info.is_exclusive_process
         worker = Worker(ws.address, device, ws.nthreads, info.pool_limit_bytes, ws.resources, info.allocation)
+        worker.node = Node((info.host, limits), limits.cores, int(_LEASED_RAM_SHARE * limits.ram_bytes))
         worker.host_room_bytes = sample.host_room_bytes
         self._placement.add_worker(worker)
         state = self.workers[ws.address] = WorkerState(worker, info, sample, ws.nanny)
         self.backends.add(info.backend)
-        self._recorder.device(info, min(capacity_bytes, info.pool_limit_bytes or capacity_bytes), soft=soft)
+        self._recorder.device(
+            info, min(capacity_bytes, info.pool_limit_bytes or capacity_bytes), worker.node, soft=soft
+        )
         self._recorder.event("worker_joined", None, ws.address, info.device_id, threads=ws.nthreads, name=str(ws.name))
         self.devices.note_joined(state)
         return state

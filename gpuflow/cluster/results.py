@@ -110,7 +110,7 @@ class StoredResults:
 
     def evict(self, key: Hashable) -> bool:
         """Returns whether it was there to be evicted."""
-        if key not in self._on_device or key not in self._hook.resident or _maps_a_file(self._hook.resident[key]):
+        if key not in self._on_device or key not in self._hook.resident or _would_change(self._hook.resident[key]):
             return False
         try:
             self._hook.evict(key)
@@ -129,9 +129,12 @@ class StoredResults:
         self._moves[key] = True
 
 
-def _maps_a_file(value: object) -> bool:
-    """A copy would take the room that the map does not, and what is written to it would not reach the file."""
-    return any(isinstance(array, np.memmap) and array.filename for array in arrays_in(value))
+def _would_change(value: object) -> bool:
+    """By being copied: writes would no longer reach a mapped file, and a tensor would lose how it was computed."""
+    return any(
+        array.filename if isinstance(array, np.memmap) else getattr(array, "grad_fn", None) is not None
+        for array in arrays_in(value)
+    )
 
 
 def _can_hide_arrays(value: object) -> bool:

@@ -352,12 +352,18 @@ class GpuflowPlugin(SchedulerPlugin):
                 self._end_attempt(state, event)
             case protocol.Resident(size_bytes, arrived, left):
                 self.placement.set_resident(state.worker, size_bytes, arrived, left)
+            case protocol.UsedRam(size_bytes, held_bytes):
+                self.placement.set_used_ram(state.worker, size_bytes)
+                for each in state.worker.leases.values():
+                    self.placement.holds_ram(each, held_bytes.get(each.id, 0))
             case protocol.Sample():
                 self.registry.devices.note_sample(state, event._replace(at=event.at + state.clock.offset_s))
             case protocol.Spilled(spillable, size_bytes):
                 self.placement.spilled(state.worker, spillable, time.monotonic())
                 if size_bytes:
                     self._spilled_bytes += size_bytes
+                    if state.info.backend == "cuda":
+                        self.placement.set_used_ram(state.worker, state.worker.node.used_ram_bytes + size_bytes)
                     self.recorder.event("spill", None, state.worker.id, state.info.device_id, bytes=size_bytes)
             case protocol.Poisoned(suspect_key):
                 self._replace_worker(state, suspect_key)

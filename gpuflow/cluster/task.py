@@ -79,6 +79,9 @@ def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> Rea
         # A workflow manager retries a program under a new key.
         identity=(description.kind.name, frozenset(description.features.items())) if description.external else None,
         has_dependents=bool(ts.waiters),
+        threads=description.threads or 0,
+        ram_bytes=description.ram_bytes or 0,
+        may_need_no_device=description.may_need_no_device,
         description=description,
         ready_at=now,
         dependencies=tuple(dependencies),

@@ -33,6 +33,7 @@ from gpuflow.cluster.compat.worker import (
 from gpuflow.cluster.protocol import GrantLease, LeaseOrder, Order, Outcome, Sample, WorkerEvent
 from gpuflow.cluster.results import StoredResults
 from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
+from gpuflow.devices.node import node_limits, ram_used_bytes
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Spillable
 from gpuflow.records import MemoryScope, Status
@@ -49,6 +50,8 @@ _RELEASE_DELAY_S = 0.005
 _HEARTBEAT_S = 1.0
 #: Dask pauses a worker at this share of its memory limit.
 _PAUSE_SHARE = 0.8
+#: Of the loop's time, the most that goes on measuring the node's RAM.
+_RAM_READING_SHARE = 0.02
 
 
 class GpuflowWorkerPlugin(WorkerPlugin):
@@ -107,6 +110,7 @@ class Agent:
         self._watches: dict[Attempt, Watch] = {}
         self._serials = itertools.count()
         self._background: set[asyncio.Task[None]] = set()
+        self._had_claims, self._ram_due_s = False, 0.0
         self._last_sample: tuple[Any, ...] = ()
 
         with ExitStack() as self._undo:  # a start that fails leaves the worker as it was
@@ -146,7 +150,7 @@ class Agent:
         attempts.open_backends.append(self._backend)
         undo.callback(attempts.open_backends.remove, self._backend)
         undo.callback(setattr, self, "_is_closed", True)
-        self._send([protocol.Joined(device, self._sample())])
+        self._send([protocol.Joined(device, self._sample(), node_limits()), protocol.UsedRam(ram_used_bytes(), {})])
         self._flush()
         self._beat()
         self._timer = self._loop.call_later(settings.sample_interval_s, self._tick)
@@ -329,6 +333,8 @@ class Agent:
                 attempt.grow(order.limit_bytes)
             case protocol.OverflowLease():
                 attempt.overflow(order.limit_bytes)
+            case protocol.RestoreLease():
+                attempt.restore(order.limit_bytes)
             case protocol.TrimLease() if attempt.meter.scope is MemoryScope.PROCESS:
                 self._in_background(self._trim_without_cache(order))
             case protocol.TrimLease():
@@ -398,6 +404,7 @@ class Agent:
     def _review(self) -> None:
         sample = self._sample()
         self._watch_attempts(sys._current_frames() if self._attempts else {})
+        self._report_ram()
         if self._may_have_cached and sample.held_bytes is not None and not self._has_users_beside_pools():
             self._may_have_cached = False
             self._in_background(self._release_caches(Effort.LIBRARIES))
@@ -436,11 +443,22 @@ class Agent:
             reading.extra,
         )
 
-    def _host_room_bytes(self) -> int:
-        room_bytes = _PAUSE_SHARE * psutil.virtual_memory().available
-        if limit_bytes := memory_limit_bytes(self._worker):
-            room_bytes = min(room_bytes, _PAUSE_SHARE * limit_bytes - psutil.Process().memory_info().rss)
-        return int(room_bytes)
+    def _host_room_bytes(self) -> int | None:
+        limit_bytes = memory_limit_bytes(self._worker)
+        return int(_PAUSE_SHARE * limit_bytes - psutil.Process().memory_info().rss) if limit_bytes else None
+
+    def _report_ram(self) -> None:
+        """Only where leases claim RAM. Without a cgroup it takes a walk over the node's processes."""
+        has_claims = self._backend.device.backend == "cuda" or any(each.program for each in self._attempts.values())
+        if (
+            not (self._is_placing and (has_claims or self._had_claims))
+            or (began_s := time.monotonic()) < self._ram_due_s
+        ):
+            return
+        leased = {lease_id: each for each in self._attempts.values() if (lease_id := each.terms.lease_id) is not None}
+        held_bytes = {lease_id: attempt.meter.ram_bytes for lease_id, attempt in leased.items()}
+        self._events.append(protocol.UsedRam(ram_used_bytes(), held_bytes))
+        self._had_claims, self._ram_due_s = has_claims, began_s + (time.monotonic() - began_s) / _RAM_READING_SHARE
 
     def _resident_bytes(self) -> int:
         return self._backend.resident_bytes() + self._cached_bytes()

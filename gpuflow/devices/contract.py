@@ -133,6 +133,10 @@ class Meter(Protocol):
         """On the device. Only these count against the limit, and only these are resident once the meter is closed."""
 
     @property
+    def ram_bytes(self) -> int:
+        """What it holds of its node's RAM, overflow aside."""
+
+    @property
     def overflow_bytes(self) -> int:
         """What it holds in the next tier now."""
 

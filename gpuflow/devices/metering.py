@@ -78,6 +78,10 @@ class AccountMeter:
         return self._account.live_bytes
 
     @property
+    def ram_bytes(self) -> int:
+        return self.live_bytes
+
+    @property
     def overflow_bytes(self) -> int:
         return self._account.overflow_bytes
 

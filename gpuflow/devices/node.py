@@ -23,6 +23,8 @@ _JOB_ON_NODE = ("SLURM_JOB_ID", "SLURMD_NODENAME")
 class NodeLimits(NamedTuple):
     cores: int
     ram_bytes: int
+    #: Workers of different batch jobs on one machine each have their own.
+    job_id: str = ""
 
 
 def node_limits() -> NodeLimits:
@@ -32,7 +34,7 @@ def node_limits() -> NodeLimits:
     """
     cores = min(_bound_cores(), _slurm_cores() or math.inf, *_cgroup_cores())
     ram_bytes = min(_machine_ram_bytes(), _slurm_ram_bytes(), *dict(_cgroup_ram_limits()).values())
-    return NodeLimits(int(cores), int(ram_bytes))
+    return NodeLimits(int(cores), int(ram_bytes), os.environ.get("SLURM_JOB_ID", ""))
 
 
 def ram_used_bytes() -> int:

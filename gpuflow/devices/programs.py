@@ -25,7 +25,7 @@ class SampledProgramMeter:
     def __init__(self, limit_bytes: int | None) -> None:
         self._first_limit_bytes = self.limit_bytes = UNLIMITED_BYTES if limit_bytes is None else limit_bytes
         self.aborted = threading.Event()
-        self._sampled_bytes = 0
+        self.ram_bytes = self._sampled_bytes = 0
         self._most_sampled_bytes: int | None = None
         self._curve = UsageCurve()
         self._began_s = time.monotonic()
@@ -51,6 +51,7 @@ class SampledProgramMeter:
         return {name: value for name, value in environment.items() if name != ACCOUNT_VARIABLE}
 
     def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
+        self.ram_bytes = ram_bytes or 0
         self._note(ram_bytes)
 
     def run(self, call: Callable[[], T]) -> T:
@@ -89,6 +90,7 @@ class SampledGpuProgramMeter(SampledProgramMeter):
         return 0 if self._has_ended else self._sampled_bytes
 
     def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
+        self.ram_bytes = ram_bytes or 0
         self._note(process_memory_bytes(self._device_ids, pids) if self._device_ids else None)
 
     def run(self, call: Callable[[], T]) -> T:
@@ -147,6 +149,7 @@ class MeteredGpuProgramMeter(SampledGpuProgramMeter):
         return {**environment, **self._installation.variables(environment), ACCOUNT_VARIABLE: self._account.path}
 
     def sample(self, pids: Collection[int], ram_bytes: int | None) -> None:
+        self.ram_bytes = ram_bytes or 0
         listed_bytes = process_memory_bytes(self._device_ids, pids) if pids else None
         if not self._is_metered:
             self._note(listed_bytes)

@@ -1,13 +1,27 @@
 """The ledger and the policy: events in, decisions out. No I/O, no clock and no threads."""
 
 from gpuflow.placement.engine import Placement
-from gpuflow.placement.events import Decision, Fail, Grant, Grow, Overflow, Refuse, Restart, Revoke, Spill, Trim, Warn
+from gpuflow.placement.events import (
+    Decision,
+    Fail,
+    Grant,
+    Grow,
+    Overflow,
+    Refuse,
+    Restart,
+    Restore,
+    Revoke,
+    Spill,
+    Trim,
+    Warn,
+)
 from gpuflow.placement.state import (
     Activity,
     Device,
     Hardware,
     Lease,
     LeaseState,
+    Node,
     Policy,
     Spillable,
     Task,
@@ -27,11 +41,13 @@ __all__ = [
     "Hardware",
     "Lease",
     "LeaseState",
+    "Node",
     "Overflow",
     "Placement",
     "Policy",
     "Refuse",
     "Restart",
+    "Restore",
     "Revoke",
     "Spill",
     "Spillable",

@@ -119,19 +119,23 @@ class Admission:
             candidates += [reservation.worker] if allowed is None or reservation.worker.id in allowed else []
 
         reason = "threads" if self._ledger.workers and allowed != frozenset() else "no_worker"
-        options, reservable = [], []
+        options, reservable, short_of_node = [], [], []
         for worker in candidates:
             lease = self._sizer.propose(task, worker, self._now_s)
             if (why := self.filters.wait_reason(lease)) is None:
                 options.append(lease)
                 continue
             reason = why if reason not in _OWN_REASONS and why != "threads" else reason
+            if why in ("cores", "host_memory"):
+                short_of_node.append((lease, why))
             # A reservation outlasts its spills, or the clock on a dead end would start anew with each.
             is_own_spill = why == "spill" and reservation is not None and reservation.worker is worker
             if why == "memory" or is_own_spill or (lease.is_exclusive and why in ("exclusive", "probe")):
                 reservable.append(lease)
         if options:
             return self._start_on_best(task, options, is_due=reservation is not None)
+        if short_of_node and not reservable:
+            self.filters.keep_node(short_of_node)
         if len(self._reservations) - self._growing_count >= _MAX_RESERVATIONS:
             # A device that only holds results would otherwise idle until a reservation came free.
             reservable = [each for each in reservable if not each.worker.device.leases]
@@ -242,7 +246,7 @@ class Admission:
         can_overflow = not (lease.is_sampled or other_devices) and lease.overhead_bytes <= room_bytes
         if not can_overflow and prospect is Prospect.COMING:
             return False
-        if not reclaimer.is_wait_in_vain(worker, need_bytes, task, prospect, task.ready_s, now_s):
+        if not reclaimer.is_wait_in_vain(worker, need_bytes, task, prospect, now_s):
             return False
         if not can_overflow:
             error = reclaimer.stall_error(worker, task, need_bytes - incoming_bytes, now_s)
@@ -294,6 +298,8 @@ class Admission:
         lease = self._sizer.propose(task, worker, self._now_s)
         other_devices = tuple(each for each in group if each is not worker.device)
         if (why := self.filters.wait_reason(lease)) not in (None, "memory", "spill"):
+            if why in ("cores", "host_memory"):
+                self.filters.keep_node([(lease, why)])
             return False
         is_room_coming = why == "spill"
         # A program's size is the most that it holds on any one device, so stored results make way for that on each.

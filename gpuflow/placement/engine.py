@@ -78,6 +78,10 @@ class Placement:
         self.ledger.set_capacity(device, capacity_bytes, lost_for_good_bytes)
         self._check_fullness(device.workers[0])
 
+    def set_used_ram(self, worker: Worker, used_bytes: int) -> None:
+        """Of its node. Report it together with what the worker's tasks hold of that."""
+        worker.node.used_ram_bytes = used_bytes
+
     def is_stalled(self, device: Device) -> bool:
         """Whether a task waits there for memory that no running task will give back."""
         return self._reclaimer.is_stalled(device)
@@ -157,6 +161,9 @@ class Placement:
 
     def observed(self, lease: Lease, activity: Activity, peak_bytes: int | None, now_s: float) -> None:
         self.ledger.observe(lease, activity, peak_bytes, now_s)
+
+    def holds_ram(self, lease: Lease, held_bytes: int) -> None:
+        lease.held_ram_bytes = held_bytes
 
     def set_scope(self, lease: Lease, scope: MemoryScope) -> None:
         self.ledger.set_scope(lease, scope)

@@ -34,6 +34,14 @@ class Overflow:
 
 
 @dataclass(slots=True)
+class Restore:
+    """Unless the task is blocked, raise its limit to this, so that a library can move back what has overflowed."""
+
+    lease: Lease
+    limit_bytes: int
+
+
+@dataclass(slots=True)
 class Trim:
     """Lower the limit to this or to what the task holds. Answer with `trimmed`."""
 
@@ -91,4 +99,4 @@ class Warn:
     message: str
 
 
-Decision: TypeAlias = Grant | Grow | Overflow | Trim | Spill | Revoke | Restart | Refuse | Fail | Warn
+Decision: TypeAlias = Grant | Grow | Overflow | Restore | Trim | Spill | Revoke | Restart | Refuse | Fail | Warn

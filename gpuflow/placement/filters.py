@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from gpuflow.errors import ClusterError, DoesNotFit, GpuflowError
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, Reservation, longest_queueable_s
 from gpuflow.placement.sharing import Sharing, is_sizeable
-from gpuflow.placement.state import START_UP_TIME, Activity, Device, Lease, Ledger, Policy, Task, Worker
+from gpuflow.placement.state import START_UP_TIME, Activity, Device, Lease, Ledger, Node, Policy, Task, Worker
 from gpuflow.records import Estimate, MemoryScope
 from gpuflow.units import format_size
 
@@ -38,11 +38,22 @@ class Filters:
         self._reservations: dict[Device, Reservation] = {}
         #: The workers that hold inputs of the tasks that were passed over.
         self._backed_up: set[str] = set()
+        #: The nodes that are kept for a task that was passed over: why, and the longest that it may have to wait.
+        self._kept_nodes: dict[Node, tuple[str, float]] = {}
 
     def begin_round(self, now_s: float, reservations: dict[Device, Reservation]) -> None:
         """Admission adds to the reservations as the round goes on."""
         self._now_s, self._reservations = now_s, reservations
         self._backed_up.clear()
+        self._kept_nodes.clear()
+
+    def keep_node(self, options: list[tuple[Lease, str]]) -> None:
+        """For a task that lacks cores or RAM on each. Smaller ones would otherwise take them as they came free."""
+        if free := [(lease, reason) for lease, reason in options if lease.worker.node not in self._kept_nodes]:
+            lease, reason = min(free, key=lambda option: len(option[0].worker.node.leases))
+            holders, now_s = self._ledger.node_holders(lease.worker.node, self._now_s), self._now_s
+            left_s = (each.work_s(now_s) if each.duration_s is None else each.remaining_s(now_s) for each in holders)
+            self._kept_nodes[lease.worker.node] = reason, max(filter(None, left_s), default=0.0)
 
     def note_wait(self, task: Task, reason: str) -> None:
         """A task that waits for a worker or a resource says nothing of how busy its inputs' device is."""
@@ -97,8 +108,8 @@ class Filters:
         task, worker, estimate, now_s = lease.task, lease.worker, lease.estimate, self._now_s
         if task.resources and not _has_resources(task, worker):
             return "resources"
-        if estimate and estimate.host_bytes and not _has_host_room(estimate.host_bytes, worker, now_s):
-            return "host_memory"
+        if (lease.cores or lease.ram_bytes) and (reason := self._node_reason(lease)):
+            return reason
         if not lease.uses_device:
             return None
         device = worker.device
@@ -128,6 +139,13 @@ class Filters:
     def is_neglected(self, lease: Lease) -> bool:
         waited_s = self._now_s - self._pending.queue_of(lease.task).served_s
         return waited_s > _NEGLECT * max(lease.duration_s or 0.0, self._policy.patience_s)
+
+    def _node_reason(self, lease: Lease) -> str | None:
+        reason, wait_s = self._kept_nodes.get(lease.worker.node, (None, 0.0))
+        is_rival = lease.cores if reason == "cores" else lease.ram_bytes
+        if reason and is_rival and (lease.duration_s is None or lease.duration_s > wait_s):
+            return reason
+        return self._ledger.node_shortage(lease, self._now_s)
 
     def _may_queue(self, lease: Lease, need_bytes: int) -> bool:
         """A queued task's lease lies idle, so only short tasks queue, and only where memory is plentiful."""
@@ -172,12 +190,6 @@ def _has_resources(task: Task, worker: Worker) -> bool:
         amount + sum(each.get(name, 0) for each in taken) <= worker.resources.get(name, 0) + 1e-9
         for name, amount in task.resources.items()
     )
-
-
-def _has_host_room(host_bytes: int, worker: Worker, now_s: float) -> bool:
-    """A task alone always may run, as it would on stock Dask."""
-    others = [ls.estimate.host_bytes for ls in worker.leases.values() if ls.estimate and not ls.is_stuck(now_s)]
-    return worker.host_room_bytes is None or not any(others) or host_bytes + sum(others) <= worker.host_room_bytes
 
 
 def _feed_bytes(task: Task, estimate: Estimate | None, device: Device) -> int:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from gpuflow.placement.events import Decision, Grow, Overflow, Refuse, Restart
-from gpuflow.placement.filters import can_all_peak, larger_worker, too_large, ways_out
+from gpuflow.errors import Stalled
+from gpuflow.placement.events import Decision, Grow, Overflow, Refuse, Restart, Restore
+from gpuflow.placement.filters import can_all_peak, describe_need, larger_worker, too_large, ways_out
 from gpuflow.placement.queues import Reservation
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries, choose_victim
 from gpuflow.placement.state import (
+    Activity,
     Device,
     Lease,
     LeaseState,
@@ -15,6 +17,7 @@ from gpuflow.placement.state import (
     RetryState,
     Task,
     TaskPredictor,
+    TrimState,
     Worker,
     leases_of,
 )
@@ -44,15 +47,26 @@ class LeaseSizer:
     def size_and_duration(self, task: Task, device: Device) -> tuple[int, float | None]:
         """By the task's estimate alone. It is much cheaper than a proposal."""
         estimate = self._predictor.estimate(task, device)
-        size_bytes = 0 if task.devices == 0 else self._first_size(task, device, estimate)[0]
+        is_empty = task.devices == 0 or _starts_empty(task, estimate)
+        size_bytes = 0 if is_empty else self._first_size(task, device, estimate)[0]
         return size_bytes, estimate.duration_s if estimate else None
 
     def propose(self, task: Task, worker: Worker, now_s: float) -> Lease:
         """The lease that the task would ask of the worker now."""
-        device = worker.device
-        estimate = self._predictor.estimate(task, device)
+        estimate = self._predictor.estimate(task, worker.device)
         if task.devices == 0:
-            return Lease(task, worker, 0, estimate, uses_device=False, is_sampled=task.external)
+            lease = Lease(task, worker, 0, estimate, uses_device=False, is_sampled=task.external)
+        elif _starts_empty(task, estimate):
+            lease = Lease(task, worker, 0, estimate, uses_device=False)
+        else:
+            lease = self._share_of_device(task, worker, estimate, now_s)
+        lease.cores, lease.ram_bytes = min(task.threads, worker.node.cores), task.ram_bytes
+        if worker.device.backend == "cuda" or (task.devices == 0 and task.external):
+            lease.ram_bytes = max(task.ram_bytes, _expected_ram_bytes(task, worker, estimate))
+        return lease
+
+    def _share_of_device(self, task: Task, worker: Worker, estimate: Estimate | None, now_s: float) -> Lease:
+        device = worker.device
         size_bytes, is_sampled, pattern, overhead_bytes = self._first_size(task, device, estimate)
         is_exclusive = (
             task.owns_device
@@ -124,6 +138,19 @@ class LeaseSizer:
         )
 
 
+def _starts_empty(task: Task, estimate: Estimate | None) -> bool:
+    has_used_device = task.retry or (estimate and (estimate.upper_bytes or estimate.unmetered_bytes))
+    return task.may_need_no_device and not has_used_device
+
+
+def _expected_ram_bytes(task: Task, worker: Worker, estimate: Estimate | None) -> int:
+    """A task that takes no device is measured in RAM. An unknown kind claims some, so that it waits on a full node."""
+    if estimate:
+        return estimate.upper_bytes if task.devices == 0 else estimate.host_bytes
+    siblings = (lease.held_ram_bytes for lease in worker.node.leases.values() if lease.task.kind == task.kind)
+    return int(PROBE_MARGIN * max(siblings, default=0)) or _SLACK_BYTES
+
+
 def _pattern_pays(estimate: Estimate, device: Device) -> bool:
     """Each step up costs a trip to the scheduler, so memory must be short and the pattern must save much of it."""
     assert estimate.pattern
@@ -163,10 +190,11 @@ class LeaseGrowth:
         self._ledger, self._policy, self._reclaimer, self._retries = ledger, policy, reclaimer, retries
         self._decisions = decisions
         self._blocked: dict[Device, _BlockedLeases] = {}
+        self._overflowed: dict[Lease, None] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self._blocked)
+        return bool(self._blocked or self._overflowed)
 
     def add(self, lease: Lease) -> None:
         blocked = self._blocked.setdefault(lease.worker.device, _BlockedLeases())
@@ -189,7 +217,20 @@ class LeaseGrowth:
                 self._reclaimer.keep_stall(device)
             if blocked.leases and blocked.reservation:
                 reservations[device] = blocked.reservation
+        for lease in list(self._overflowed):
+            self._restore(lease)
         return reservations
+
+    def _restore(self, lease: Lease) -> None:
+        """Room goes to a task that is slow for the lack of it, ahead of those that have not started."""
+        if lease.state is LeaseState.CLOSED:
+            del self._overflowed[lease]
+        is_at_work = lease.state is LeaseState.RUNNING and lease.activity is Activity.BUSY and lease.uses_device
+        owed_bytes = lease.overflow_bytes - lease.restored_bytes
+        may_have = is_at_work and lease.trim is TrimState.NONE and lease.worker.device not in self._blocked
+        if may_have and 0 < owed_bytes <= lease.worker.room_bytes:
+            self._ledger.restore(lease, owed_bytes)
+            self._decisions.append(Restore(lease, lease.size_bytes))
 
     def _review(self, blocked: _BlockedLeases, now_s: float, more_workers_expected: bool) -> None:
         oldest_first = sorted(blocked.leases, key=lambda lease: lease.id)
@@ -269,7 +310,7 @@ class LeaseGrowth:
         elif prospect is Prospect.EXHAUSTED and total_bytes + input_bytes > worker.reach_bytes:
             if not more_workers_expected:
                 self._outgrow(first, input_bytes, now_s)
-        elif self._reclaimer.is_wait_in_vain(worker, missing_bytes, task, prospect, _waiting_since_s(first), now_s):
+        elif self._reclaimer.is_wait_in_vain(worker, missing_bytes, task, prospect, now_s):
             if task.restartable and any(ways_out(self._ledger, task, worker, total_bytes, task.allowed)):
                 reason = f"no more room could be made for it on device {worker.device.id}"
                 self._restart(first, reason, now_s).dead_ends.update(each.id for each in worker.device.workers)
@@ -303,6 +344,15 @@ class LeaseGrowth:
         self._answer(Grow(lease))
 
     def _overflow(self, lease: Lease, now_s: float) -> None:
+        node = lease.worker.node
+        if lease.worker.device.backend == "cuda" and lease.missing_bytes > node.ram_bytes - node.used_ram_bytes:
+            # The kernel or the batch system would kill the whole job.
+            if not any(each.state is LeaseState.RUNNING for each in self._ledger.node_holders(node, now_s)):
+                need = describe_need(lease.task, _wanted_bytes(lease) + lease.overflow_bytes)
+                self._ledger.refuse(lease, now_s)
+                self._answer(Refuse(lease, Stalled(f"{need}, and neither its GPU nor its node's RAM has the room")))
+            return
+        self._overflowed[lease] = None
         if not lease.overflow_bytes:
             self._retries.note_deadlock(lease.task.kind)
         self._ledger.overflow(lease, now_s)
@@ -317,11 +367,6 @@ class LeaseGrowth:
     def _answer(self, decision: Grow | Overflow | Restart | Refuse) -> None:
         self.forget(decision.lease)
         self._decisions.append(decision)
-
-
-def _waiting_since_s(lease: Lease) -> float:
-    """One that overflows has had its wait."""
-    return lease.blocked_s - lease.past_stalls_s if lease.overflow_bytes else lease.blocked_s
 
 
 def _time_to_finish(lease: Lease, now_s: float) -> tuple[bool, float, int]:

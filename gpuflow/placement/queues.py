@@ -69,7 +69,7 @@ class PendingQueue:
     def add(self, task: Task) -> None:
         # Users give each task its own exact amount, so amounts within a factor of two share a queue.
         resources = task.resources and frozenset((name, math.frexp(size)[1]) for name, size in task.resources.items())
-        name = (task.kind, task.allowed, resources or None, task.devices, task.exclusive)
+        name = (task.kind, task.allowed, resources or None, task.devices, task.exclusive, task.threads)
         queue = self._queues.get(name) or self._queues.setdefault(name, KindQueue(name, task.ready_s))
         entry = (task.priority, next(self._arrivals), task)
         queue.entries.add(entry)

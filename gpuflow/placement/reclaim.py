@@ -143,17 +143,19 @@ class Reclaimer:
             self._ledger.revoke(lease)
             self._decisions.append(Revoke(lease))
 
-    def is_wait_in_vain(
-        self, worker: Worker, need_bytes: int, task: Task, prospect: Prospect, since_s: float, now_s: float
-    ) -> bool:
-        """Whether a task that has waited since then, for all that `make_room` could do, should overflow."""
+    def is_wait_in_vain(self, worker: Worker, need_bytes: int, task: Task, prospect: Prospect, now_s: float) -> bool:
+        """Whether a task that waits, after all that `make_room` could do, should overflow."""
         device, policy = worker.device, self._policy
         others, quiet = self._holders(worker, need_bytes, task, now_s)
-        overflowing = [ls for ls in device.leases.values() if ls.overflow_bytes and ls.task is not task]
+        overflowing = [
+            lease
+            for lease in device.leases.values()
+            if lease.overflow_bytes and lease.task is not task and lease.is_progressing(now_s) and lease not in quiet
+        ]
         own_bytes = sum(lease.size_bytes for lease in worker.leases.values() if lease.task is task)
         lasting_bytes = sum(lease.size_bytes for lease in quiet if lease.trim is TrimState.DONE or lease.is_sampled)
         is_hopeless = lasting_bytes > 0 and own_bytes + need_bytes + lasting_bytes > worker.reach_bytes
-        if is_hopeless and not any(lease.is_progressing(now_s) and lease not in quiet for lease in overflowing):
+        if is_hopeless and not overflowing:
             return True
         if prospect is not Prospect.COMING:
             stalled_s = self.stalled_s(device, now_s)
@@ -164,11 +166,7 @@ class Reclaimer:
             )
         timeout_s = policy.stall_timeout_s * _TIMEOUT_GROWTH ** len(overflowing)
         at_work = [lease for lease in others if lease.state is LeaseState.RUNNING and lease not in quiet]
-        return (
-            now_s - since_s >= timeout_s
-            and bool(at_work)
-            and all(lease.may_be_polling(timeout_s, now_s) for lease in at_work)
-        )
+        return bool(at_work) and all(lease.may_be_polling(timeout_s, now_s) for lease in at_work)
 
     def stall_error(self, worker: Worker, task: Task, total_bytes: int, now_s: float) -> Stalled | None:
         """At a dead end, for memory that cannot overflow: the error, once waiting has had its chance."""

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 from gpuflow.records import Estimate, MemoryScope, Pattern
 
@@ -26,6 +27,7 @@ START_UP_TIME = 30
 #: In multiples of the patience: a task that is quiet for less may only be reading, and a run time or an overflow that
 #: lasts this long is long.
 _GRACE = 10
+_UNLIMITED = 2**62
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,11 @@ class Task:
     identity: Hashable = None
     #: Other tasks wait for its result.
     has_dependents: bool = False
+    #: What it declares of its node.
+    threads: int = 0
+    ram_bytes: int = 0
+    #: A program that was not said to need a device. It starts on an empty lease, until its kind has used one.
+    may_need_no_device: bool = False
 
     ready_s: float = field(init=False, default=0.0)
     wait_reason: str | None = field(init=False, default=None)
@@ -196,6 +203,24 @@ class Device:
         return next((lease for lease in self.leases.values() if lease.is_probe and lease.task.kind == kind), None)
 
 
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Node:
+    """What one job has of one machine, beside its devices."""
+
+    id: Hashable = None
+    cores: int = _UNLIMITED
+    ram_bytes: int = _UNLIMITED
+
+    #: As last measured, with what has been spilled or has overflowed since.
+    used_ram_bytes: int = field(init=False, default=0)
+    #: Those that claim cores or RAM.
+    leases: dict[int, Lease] = field(init=False, default_factory=dict)
+
+    @property
+    def ram_room_bytes(self) -> int:
+        return self.ram_bytes - self.used_ram_bytes - sum(lease.ram_to_come_bytes for lease in self.leases.values())
+
+
 @dataclass(slots=True, eq=False)
 class Worker:
     id: str
@@ -207,8 +232,10 @@ class Worker:
     resources: Mapping[str, float] = field(default_factory=dict)
     #: A program that it starts may use the devices of the workers on its host that have the same one.
     allocation: str = ""
+    node: Node = field(default_factory=Node)
 
     accepting: bool = field(init=False, default=True)
+    #: The RAM that its process can still take before Dask pauses it.
     host_room_bytes: int | None = field(init=False, default=None)
     resident_bytes: int = field(init=False, default=0)
     resident_keys: set[Hashable] = field(init=False, default_factory=set)
@@ -326,6 +353,9 @@ class Lease:
     overhead_bytes: int = 0
     #: No room is kept for its inputs, and those that are not on the device stay in the next tier.
     inputs_overflow: bool = False
+    #: Its claims on its node.
+    cores: int = 0
+    ram_bytes: int = 0
 
     state: LeaseState = field(init=False, default=LeaseState.PROPOSED)
     trim: TrimState = field(init=False, default=TrimState.NONE)
@@ -347,6 +377,9 @@ class Lease:
     #: What its task holds in the next tier or was last allowed to, and since when it has held any.
     overflow_bytes: int = field(init=False, default=0)
     overflow_since_s: float = field(init=False, default=0.0)
+    held_ram_bytes: int = field(init=False, default=0)
+    #: What it has been given since it overflowed, for its later blocks.
+    restored_bytes: int = field(init=False, default=0)
     #: The most that it is known to have held or asked for.
     seen_bytes: int | None = field(init=False, default=None)
     scope: MemoryScope = field(init=False, default=MemoryScope.THREAD)
@@ -383,6 +416,11 @@ class Lease:
         """What a blocked lease must grow by."""
         assert self.wanted_bytes is not None
         return self.wanted_bytes - self.size_bytes
+
+    @property
+    def ram_to_come_bytes(self) -> int:
+        """What it holds already is in its node's measure."""
+        return max(self.ram_bytes - self.held_ram_bytes, 0)
 
     @property
     def awaited_inputs(self) -> Mapping[Hashable, int]:
@@ -471,6 +509,7 @@ class Ledger:
         self.devices: dict[str, Device] = {}
         self.workers: dict[str, Worker] = {}
         self.leases: dict[int, Lease] = {}
+        self._nodes: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
         self.unstarted: dict[int, Lease] = {}
         #: Workers whose room or load has changed since an index last looked.
         self.changed: dict[str, Worker] = {}
@@ -489,6 +528,7 @@ class Ledger:
         device.meters_tasks &= own.meters_tasks
         device.meters_programs &= own.meters_programs
         device.workers.append(worker)
+        worker.node = self._nodes.setdefault(worker.node.id, worker.node)
         self.workers[worker.id] = worker
         self.set_capacity(device, device.capacity_bytes)
 
@@ -558,6 +598,32 @@ class Ledger:
         """Whether the device can take a new tenant, memory aside."""
         return self.exclusive_holder(device, now_s) is None and (not exclusive or device.is_empty(now_s))
 
+    # Nodes
+
+    def node_holders(self, node: Node, now_s: float) -> list[Lease]:
+        """Those worth waiting for. RAM cannot overflow, so a task that may only be reading gets the whole timeout."""
+        return [
+            lease
+            for lease in node.leases.values()
+            if not (lease.has_seceded or lease.activity is Activity.WAITING)
+            and (lease.activity is Activity.BUSY or now_s - lease.activity_since_s < self._policy.stall_timeout_s)
+            and (lease.started_s is not None or lease.is_progressing(now_s))
+        ]
+
+    def node_shortage(self, lease: Lease, now_s: float) -> str | None:
+        """The wait reason, if its node lacks what it claims. A task alone may always run, as on stock Dask."""
+        worker, node = lease.worker, lease.worker.node
+        holders = self.node_holders(node, now_s)
+        if lease.cores and lease.cores + sum(each.cores for each in holders) > node.cores:
+            return "cores"
+        if lease.ram_bytes and any(each.ram_bytes for each in holders) and lease.ram_bytes > node.ram_room_bytes:
+            return "host_memory"
+        if lease.ram_bytes and worker.host_room_bytes is not None and not lease.task.external:
+            beside = [each.ram_to_come_bytes for each in holders if each.worker is worker and not each.task.external]
+            if beside and lease.ram_bytes + sum(beside) > worker.host_room_bytes:
+                return "host_memory"
+        return None
+
     # A lease's transitions
 
     def grant(
@@ -572,6 +638,8 @@ class Ledger:
         task, worker, device = lease.task, lease.worker, lease.worker.device
         if len(other_devices) + 1 != (task.devices or 1) or (task.devices and not lease.is_exclusive):
             raise InvalidLeaseTransition(f"task {task.key} must have {task.devices or 1} devices to itself")
+        if (lease.cores or lease.ram_bytes) and (shortage := self.node_shortage(lease, now_s)):
+            raise InvalidLeaseTransition(f"task {task.key} would oversubscribe its node's {shortage}")
         if lease.uses_device and (device.exclusive_count or lease.is_exclusive):
             self._check_admission(lease, (device, *other_devices), now_s)
         change_bytes = size_bytes + (worker.incoming_bytes_for(task) if lease.awaited_inputs else 0)
@@ -589,6 +657,8 @@ class Ledger:
             worker.turnover_s = now_s
         self._count_active(lease, +1)
         self.leases[lease.id] = self.unstarted[lease.id] = worker.leases[lease.id] = lease
+        if lease.cores or lease.ram_bytes:
+            worker.node.leases[lease.id] = lease
         device.patterned_count += lease.pattern is not None
         for each in (device, *other_devices):
             each.leases[lease.id] = lease
@@ -611,6 +681,7 @@ class Ledger:
 
     def block(self, lease: Lease, held_bytes: int, wanted_bytes: int, now_s: float) -> None:
         self._transition(lease, LeaseState.BLOCKED)
+        lease.restored_bytes = 0
         lease.past_stalls_s, lease.wanted_bytes, lease.blocked_s = lease.stall_s(now_s), wanted_bytes, now_s
         if not lease.is_sampled or held_bytes > lease.size_bytes:
             self._resize(lease, held_bytes)
@@ -632,9 +703,17 @@ class Ledger:
     def overflow(self, lease: Lease, now_s: float) -> None:
         """Its request is served from the next tier, which takes nothing of the device."""
         overflow_bytes = lease.overflow_bytes + lease.missing_bytes
+        if lease.worker.device.backend == "cuda":
+            lease.worker.node.used_ram_bytes += lease.missing_bytes
         self.unblock(lease, LeaseState.RUNNING, now_s)
         self.set_overflow(lease, overflow_bytes, now_s)
         lease.refused = None
+
+    def restore(self, lease: Lease, change_bytes: int) -> None:
+        """Room that its task has not asked for."""
+        self._check_fit(lease, change_bytes)
+        lease.restored_bytes += change_bytes
+        self._resize(lease, lease.size_bytes + change_bytes)
 
     def refuse(self, lease: Lease, now_s: float) -> None:
         if lease.wanted_bytes is not None and (lease.refused is None or lease.refused[0] != lease.wanted_bytes):
@@ -655,6 +734,7 @@ class Ledger:
         if not lease.has_seceded:
             self._count_active(lease, -1)
         del self.leases[lease.id], worker.leases[lease.id]
+        worker.node.leases.pop(lease.id, None)
         self.forget_spill_answer(worker)  # its inputs are free to go
         worker.device.patterned_count -= lease.pattern is not None
         for each in (worker.device, *lease.other_devices):
@@ -733,6 +813,7 @@ class Ledger:
             assert lease.state not in (LeaseState.PROPOSED, LeaseState.CLOSED)
             assert is_unstarted == (lease.started_s is None) == (lease.id in self.unstarted)
             assert (lease.state is LeaseState.BLOCKED) == (lease.wanted_bytes is not None)
+            assert (lease.id in lease.worker.node.leases) == bool(lease.cores or lease.ram_bytes)
             assert len(set(lease.devices)) == (lease.task.devices or 1)
         assert all(device.leases and not device.workers for device in self._unattended.values())
         known = self.devices | self._unattended

@@ -16,7 +16,7 @@ class SimulatedAttempt:
 
     work: Work
     lease: Lease
-    node: Node
+    node: SimulatedWorker
     limit_bytes: int
     time_factor: float
     #: In seconds of `work.duration_s`: how far it has come, where it next does something, and its pace.
@@ -52,7 +52,7 @@ class SimulatedAttempt:
         }
 
 
-class Node:
+class SimulatedWorker:
     def __init__(self, machine: Machine, worker: Worker, slowdown: Slowdown) -> None:
         self.machine, self.worker, self._slowdown = machine, worker, slowdown
         self.queued: deque[SimulatedAttempt] = deque()

@@ -22,7 +22,7 @@ MOST_ATTEMPTS = 1_000_000
 _COLUMNS = [
     *("attempt_id", "key", "kind", "kind_version", "worker", "device_id", "backend", "features", "dependencies"),
     *("status", "output_bytes", "ready_at", "started_at", "ended_at", "duration_s", "wait_reason", "concurrency"),
-    *("peak_bytes", "usage", "extra"),
+    *("peak_bytes", "host_peak_bytes", "usage", "extra"),
 ]
 #: Restarted and lost attempts are left out: the simulation makes restarts of its own.
 _REPLAYED = ("ok", "error", "cancelled")
@@ -146,7 +146,8 @@ def _machines(run: RecordedRun) -> list[Machine]:
             row["backend"] or "host",
             row["model"],
             row["host"] or "",
-            bool(json_object(row["extra"]).get("soft")),
+            bool((extra := json_object(row["extra"])).get("soft")),
+            node_limits=(extra["node_cores"], extra["node_ram_bytes"]) if "node_cores" in extra else None,
         )
         for row in run.read("devices").to_pylist()
         if row["device_id"] and row["capacity_bytes"]
@@ -189,6 +190,7 @@ def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str,
         extra, slowdown = row["extra"], max(row["concurrency"] or 1.0, 1.0) ** exponents[row["kind"]]
         takes_no_device = bool(models) and row["device_id"] is None
         names[row["key"]] += 1
+        ram_bytes = row["peak_bytes" if takes_no_device else "host_peak_bytes"] or 0
         works[row["attempt_id"]] = Work(
             row["key"] if names[row["key"]] == 1 else f"{row['key']} ({names[row['key']]})",
             row["kind"],
@@ -202,6 +204,8 @@ def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str,
             is_per_process=bool(extra.get("opaque")),
             devices=0 if takes_no_device else len(extra.get("devices") or ()) or None,
             model=models.get(row["device_id"]),
+            threads=extra.get("threads") or 0,
+            ram_bytes=max(ram_bytes, extra.get("declared_ram_bytes") or 0),
         )
     return works
 

@@ -14,11 +14,13 @@ from gpuflow.placement import (
     Grant,
     Grow,
     Lease,
+    Node,
     Overflow,
     Placement,
     Policy,
     Refuse,
     Restart,
+    Restore,
     Revoke,
     Spill,
     Spillable,
@@ -27,7 +29,7 @@ from gpuflow.placement import (
 )
 from gpuflow.records import MemoryScope
 from gpuflow.simulation.graph import Graph
-from gpuflow.simulation.node import Node, SimulatedAttempt
+from gpuflow.simulation.node import SimulatedAttempt, SimulatedWorker
 from gpuflow.simulation.predictors import Informed, SimulatedTask
 from gpuflow.simulation.workload import Machine, Result, Work, Workload
 
@@ -50,18 +52,20 @@ class Simulator:
         self._workload, self._predictor, self._graph = workload, predictor, Graph(workload)
         self._placement, self._result = Placement(predictor, policy), Result()
         predictor.connect(self._placement.sharing)
-        self._nodes: dict[Worker, Node] = {}
+        self._nodes: dict[Worker, SimulatedWorker] = {}
         for machine in machines:
             capacity_bytes = machine.capacity_bytes if predictor.is_metered else _UNLIMITED_BYTES
             device = Device(machine.name, capacity_bytes, machine.backend, machine.host, machine.model, machine.soft)
             device.meters_tasks = device.meters_programs = machine.backend == "cuda"
             device.computed_s = _NEVER  # a simulated task never polls for another
             worker = Worker(machine.name, device, machine.threads)
+            if machine.node_limits and predictor.learns:  # stock Dask knows no such limits
+                worker.node = Node(machine.host, *machine.node_limits)
             self._placement.add_worker(worker)
-            self._nodes[worker] = Node(machine, worker, workload.slowdown)
+            self._nodes[worker] = SimulatedWorker(machine, worker, workload.slowdown)
         self._runs: dict[Lease, SimulatedAttempt] = {}
         #: The nodes that have each result, on the device or spilled.
-        self._holders: dict[Work, dict[Node, None]] = defaultdict(dict)
+        self._holders: dict[Work, dict[SimulatedWorker, None]] = defaultdict(dict)
         self._phases = iter(workload.phases)
         self._phase_left: set[Work] = set()
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -122,6 +126,8 @@ class Simulator:
             devices=work.devices,
             external=work.is_per_process,  # a live run would start a worker process for it
             has_dependents=self._graph.is_needed(work),
+            threads=work.threads,
+            ram_bytes=work.ram_bytes,
             work=work,
         )
         self._placement.submit(task, self._now_s)
@@ -138,6 +144,8 @@ class Simulator:
                     self._after(trip_s, self._grow, self._runs[lease], lease.size_bytes)
                 case Overflow(lease):
                     self._after(trip_s, self._overflow, self._runs[lease])
+                case Restore(lease, limit_bytes):
+                    self._runs[lease].limit_bytes = limit_bytes
                 case Trim(lease, floor_bytes):
                     self._after(trip_s, self._trim, self._runs[lease], floor_bytes)
                 case Revoke(lease):
@@ -194,7 +202,7 @@ class Simulator:
             run.node.advance(self._now_s)
             self._carry_on(run.node)
 
-    def _carry_on(self, node: Node) -> None:
+    def _carry_on(self, node: SimulatedWorker) -> None:
         """Fill the idle threads and plan the node's next event. It must have been advanced to now."""
         while node.queued and len(node.running) < node.worker.threads:
             run = node.queued.popleft()
@@ -210,13 +218,13 @@ class Simulator:
         node.set_paces()
         self._plan(node)
 
-    def _plan(self, node: Node) -> None:
+    def _plan(self, node: SimulatedWorker) -> None:
         due_s, run = node.next_due()
         node.planned = (due_s, run) if run else None
         if run:
             self._after(due_s - self._now_s, self._reach, node, node.planned)
 
-    def _reach(self, node: Node, plan: tuple[float, SimulatedAttempt]) -> None:
+    def _reach(self, node: SimulatedWorker, plan: tuple[float, SimulatedAttempt]) -> None:
         """A task has come to its next allocation, or to its end."""
         if plan is not node.planned:
             return
@@ -311,14 +319,14 @@ class Simulator:
             self._make_ready(work)
         self._carry_on(node)
 
-    def _keep(self, node: Node, results: Sequence[Work]) -> None:
+    def _keep(self, node: SimulatedWorker, results: Sequence[Work]) -> None:
         if results := [result for result in results if result.output_bytes]:
             for result in results:
                 node.store(result)
                 self._holders[result][node] = None
             self._placement.set_resident(node.worker, node.stored_bytes, [result.key for result in results])
 
-    def _spill(self, node: Node, target_bytes: int, keep: Iterable[object], thorough: bool) -> None:
+    def _spill(self, node: SimulatedWorker, target_bytes: int, keep: Iterable[object], thorough: bool) -> None:
         evicted = node.spill(target_bytes, set(keep))
         size_bytes = sum(result.output_bytes for result in evicted)
         self._result.spilled_bytes += size_bytes

@@ -37,6 +37,9 @@ class Work:
     devices: int | None = None
     #: The model of the device on which `duration_s` holds.
     model: str | None = None
+    #: What it takes of its node.
+    threads: int = 0
+    ram_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
@@ -81,6 +84,8 @@ class Machine:
     soft: bool = False
     #: A task's time alone here, over its `duration_s`.
     time_factor: Callable[[Work], float] | None = None
+    #: The cores and RAM that it shares with the others on its host. None is no limit.
+    node_limits: tuple[int, int] | None = None
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Fit, growth and containment, judged by the tasks' own time stamps."""
 
-import dataclasses
 import time
 
 import numpy as np
@@ -9,8 +8,6 @@ from distributed import wait
 
 import gpuflow
 from benchmarks.holding import hold, mixed_sizes, most_held_bytes
-from gpuflow.cluster.worker import Agent
-from gpuflow.models.predictor import KindModel
 from tests.cluster.tasks import Secret, block, hold_mb, hold_secret, hold_until
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 
@@ -170,19 +167,3 @@ def test_without_a_capacity_nothing_is_refused_to_a_task_alone(store):
     with host_client(memory_limit="100MB") as client, attached(client, store, None):
         spans = results(client.map(hold_mb, [80, 150, 90]))
     assert most_held_bytes(spans) == 150 * MB
-
-
-def test_tasks_share_a_gpu_only_while_the_hosts_memory_lasts(client, store, monkeypatch):
-    """The host stands in for a GPU here: each task is expected to take 60 of the 100 MB of RAM that are free."""
-    forecast = KindModel.estimate
-
-    def with_host_need(*arguments):
-        return (estimate := forecast(*arguments)) and dataclasses.replace(estimate, host_bytes=60 * MB)
-
-    monkeypatch.setattr(KindModel, "estimate", with_host_need)
-    sample = Agent._sample
-    monkeypatch.setattr(Agent, "_sample", lambda agent: sample(agent)._replace(host_room_bytes=100 * MB))
-    with attached(client, store, probe_patience="1h"):
-        spans = results([client.submit(hold_mb, 1, pure=False) for _ in range(6)])
-    assert most_held_bytes(spans) == MB
-    assert rows(store, wait_reason="host_memory")

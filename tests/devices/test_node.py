@@ -68,7 +68,7 @@ def test_a_cgroup_above_this_one_counts_and_its_page_cache_is_free(tmp_path, fil
 def test_slurms_allocation_counts_where_nothing_enforces_it(monkeypatch, variables, limits):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    assert node_limits() == limits
+    assert node_limits()[:2] == limits
 
 
 def test_without_a_cgroup_the_jobs_own_processes_are_counted(monkeypatch):

@@ -50,6 +50,17 @@ def test_later_blocks_come_from_the_device_once_it_has_room(world):
     assert task.lease.size_bytes >= 130 * MB and overflows(world) == {"task": 60}
 
 
+def test_room_goes_unasked_to_a_task_that_has_overflowed_before_it_goes_to_a_new_one(world):
+    waiter = world.submit(script("waiter", 100, awaits="task"))
+    task = world.submit(script("task", 80, 140, 140, expected_mb=80))
+    world.step()
+    world.step()
+    waiter.awaits = None
+    world.submit(script("new", 110))
+    world.step("waiter")
+    assert task.lease.size_bytes == 140 * MB and world.running_keys() == {"task"}
+
+
 def test_a_long_task_starts_at_its_upper_bound(world):
     short, long = (world.submit(Script(f"{s}", (MB,), Estimate(90 * MB, 10 * MB, s))) for s in (1.0, 60.0))
     world.settle()

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from gpuflow.errors import ClusterError, DoesNotFit, Stalled
-from gpuflow.placement import Activity, Estimate, Grant, Grow
+from gpuflow.placement import Activity, Estimate, Grant, Grow, Node
 from gpuflow.records import MemoryScope
 from tests.placement.world import MB, Script, World
 
 STEPS = int(os.environ.get("GPUFLOW_TEST_STEPS", 3000))
 CAPACITIES = {"small": 100 * MB, "large": 200 * MB, "twin": 200 * MB, "slice": 200 * MB}
+CORES, RAM_BYTES = 4, 1000 * MB
 KINDS = ("a", "b", "c")
 
 any_index = st.integers(0, 63)
@@ -25,6 +26,7 @@ knowledge = st.sampled_from(
 quirks = st.sampled_from(
     [None] * 6 + ["declared", "exclusive", "restartable", "external", "no device", "two devices", "urgent", "pinned"]
 )
+claims = st.sampled_from([(0, 0)] * 4 + [(1, 0), (3, 100), (9, 0), (0, 400), (1, 700), (0, 2000)])
 waits = st.sampled_from([None] * 6 + ["event", "secede", "sleep", "spin"])
 
 
@@ -56,6 +58,7 @@ class Cluster(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.world = World()
+        self.world.machine = Node("node", CORES, RAM_BYTES)
         self.world.decide = self.checked(self.world.decide)
         #: Devices that took memory which nobody could refuse, or that other processes took memory from.
         self.disturbed = set()
@@ -73,6 +76,7 @@ class Cluster(RuleBasedStateMachine):
                     assert lease.worker.room_bytes >= 0 and not lease.overdrawn_bytes
             for lease in (each.lease for each in decisions if isinstance(each, Grant)):
                 self.check_slot(lease)
+                self.check_node(lease)
                 if lease.other_devices:
                     assert lease.worker.allocation in {worker.allocation for worker in lease.other_devices[0].workers}
             for lease in (each.lease for each in decisions if isinstance(each, Grant | Grow)):
@@ -86,6 +90,21 @@ class Cluster(RuleBasedStateMachine):
             if lease.has_slot and other.has_slot and other.id < lease.id and other.scope is MemoryScope.PROCESS:
                 is_overdue = other.may_be_polling(self.world.placement.policy.stall_timeout_s, self.world.now_s)
                 assert other.has_seceded or other.activity is not Activity.BUSY or is_overdue
+
+    def check_node(self, newcomer):
+        """By what the tasks themselves declare. Only those that may be waiting for it are left out."""
+        world = self.world
+        tasks = [newcomer.task] + [
+            lease.task
+            for lease in world.placement.ledger.leases.values()
+            if lease.id < newcomer.id
+            and lease.activity is Activity.BUSY
+            and not lease.has_seceded
+            and (lease.started_s is not None or lease.is_progressing(world.now_s))
+        ]
+        assert not newcomer.task.threads or sum(min(task.threads, CORES) for task in tasks) <= CORES
+        sizes = [task.ram_bytes for task in tasks if task.ram_bytes]
+        assert not newcomer.task.ram_bytes or len(sizes) == 1 or sum(sizes) <= RAM_BYTES
 
     def is_sampled(self, script):
         is_per_process = script.terms.get("external") or (script.estimate and script.estimate.is_per_process)
@@ -164,8 +183,9 @@ class Cluster(RuleBasedStateMachine):
         wait=waits,
         copies=st.sampled_from([1, 1, 2, 5]),
         index=any_index,
+        claim=claims,
     )
-    def arrive(self, steps, knows, duration_s, quirk, wait, copies, index):
+    def arrive(self, steps, knows, duration_s, quirk, wait, copies, index, claim=(0, 0)):
         world = self.world
         steps = (0,) if quirk == "no device" else steps
         terms = {
@@ -181,6 +201,7 @@ class Cluster(RuleBasedStateMachine):
         if index % 2 and world.results and quirk != "no device":
             terms["inputs"] = dict([pick(world.results.items(), index // 2)])
             terms["nearby_bytes"] = {pick(world.nodes, index // 4): sum(terms["inputs"].values())}
+        terms["threads"], terms["ram_bytes"] = claim[0], claim[1] * MB
         terms["has_dependents"] = index % 5 > 1
         for _ in range(copies):
             script = Script(f"t{len(world.scripts)}", steps, estimate_of(steps, knows, duration_s), terms=dict(terms))
@@ -236,6 +257,10 @@ class Cluster(RuleBasedStateMachine):
         sharing.set_slowdowns(
             hardware, {(a, b): own if a == b else slowdown if "a" in (a, b) else 1.1 for a, b in pairs}
         )
+
+    @rule(index=any_index, used_mb=st.sampled_from([0, 200]))
+    def measure_ram(self, index, used_mb):
+        self.world.placement.set_used_ram(pick(self.world.nodes.values(), index).worker, used_mb * MB)
 
     @rule(index=any_index)
     def cancel(self, index):
@@ -316,14 +341,15 @@ class Cluster(RuleBasedStateMachine):
         return max(script.steps) + sum(script.terms.get("inputs", {}).values())
 
     def needs_a_still_device(self, script):
-        return self.is_sampled(script) or script.terms.get("exclusive") or script.terms.get("devices")
+        return self.is_sampled(script) or any(map(script.terms.get, ("exclusive", "devices", "threads", "ram_bytes")))
 
     def deserves(self, script, error):
         if isinstance(error, ClusterError):
             return script.terms.get("devices") == 2
         if isinstance(error, Stalled):
-            cannot_overflow = self.is_sampled(script) or script.terms.get("external")
-            return cannot_overflow and (self.disturbed or any(each.awaits for each in self.world.scripts.values()))
+            cannot_overflow = self.is_sampled(script) or script.terms.get("external") or "RAM" in str(error)
+            is_held = self.disturbed or "RAM" in str(error) or any(each.awaits for each in self.world.scripts.values())
+            return cannot_overflow and is_held
         too_large = self.need_bytes(script) > self.least_reach_bytes
         return isinstance(error, DoesNotFit) and (too_large or (self.is_sampled(script) and self.disturbed))
 

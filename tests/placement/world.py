@@ -16,6 +16,7 @@ from gpuflow.placement import (
     Policy,
     Refuse,
     Restart,
+    Restore,
     Revoke,
     Spill,
     Spillable,
@@ -23,6 +24,7 @@ from gpuflow.placement import (
     Trim,
     Worker,
 )
+from gpuflow.placement import Node as Machine
 
 MB = 10**6
 
@@ -92,6 +94,8 @@ class World:
         #: The devices on which a sampled task has passed its lease.
         self.overdrawn: set[str] = set()
         self._joined = 0
+        #: What the workers that join have of their node.
+        self.machine = Machine()
 
     def estimate(self, task, device):
         return self.scripts[task.key].estimate
@@ -104,7 +108,7 @@ class World:
     def join(self, device_id="gpu", capacity_bytes=200 * MB, threads=8, limit_bytes=None, allocation="", **device):
         self._joined += 1
         worker = Worker(f"w{self._joined}", Device(device_id, capacity_bytes, **device), threads, limit_bytes)
-        worker.allocation = allocation
+        worker.allocation, worker.node = allocation, self.machine
         self.placement.add_worker(worker)
         node = self.nodes[worker.id] = Node(worker)
         return node
@@ -142,7 +146,7 @@ class World:
                     self.nodes[lease.worker.id].orders.append(Run(script, lease, lease.size_bytes))
                 case Grow(lease):
                     self.nodes[lease.worker.id].orders.append((lease, lease.size_bytes))
-                case Overflow(lease) | Trim(lease) | Revoke(lease) | Restart(lease) | Refuse(lease):
+                case Overflow(lease) | Restore(lease) | Trim(lease) | Revoke(lease) | Restart(lease) | Refuse(lease):
                     self.nodes[lease.worker.id].orders.append(decision)
                 case Spill(worker):
                     self.nodes[worker.id].orders.append(decision)
@@ -206,6 +210,8 @@ class World:
                 assert run.is_blocked and 0 < run.overflow_bytes <= limit_bytes
                 run.script.most_overflow_bytes = max(run.script.most_overflow_bytes, run.overflow_bytes)
                 run.step, run.is_blocked = run.step + 1, False
+            case Restore(_, limit_bytes):
+                run.limit_bytes = run.limit_bytes if run.is_blocked else limit_bytes
             case Trim(_, floor_bytes):
                 run.limit_bytes = max(run.held_bytes, min(floor_bytes, run.limit_bytes))
                 size_bytes = None if run.is_blocked else run.limit_bytes

@@ -38,6 +38,7 @@ _METHODS = (
     "remove_worker(expected, stimulus_id)",
 )
 _STATE = (
+    "handlers",
     "stream_comms",
     "stream_handlers",
     "unrunnable",
@@ -88,7 +89,11 @@ class SchedulerGate:
     """Holds every ready task in the state `no-worker` until it is admitted."""
 
     def __init__(
-        self, scheduler: Scheduler, on_worker_ready: Callable[[], None], on_failed_fetch: Callable[..., None]
+        self,
+        scheduler: Scheduler,
+        on_worker_ready: Callable[[], None],
+        on_failed_fetch: Callable[..., None],
+        lacks_room: Callable[[], bool],
     ) -> None:
         self._scheduler: Any = scheduler
         self._admitted: dict[Hashable, Any] = {}
@@ -98,6 +103,7 @@ class SchedulerGate:
         self._unplaceable: set[Any] = set()
         self._undo = undo = ExitStack()
         check_timeouts, task_erred = scheduler._check_unrunnable_task_timeouts, scheduler.stimulus_task_erred
+        adaptive_target = scheduler.adaptive_target
 
         def note_worker(ws: object) -> dict[Hashable, str]:
             on_worker_ready()
@@ -115,6 +121,16 @@ class SchedulerGate:
                 ts.retries += 1
             return task_erred(key=key, worker=worker, **message)
 
+        def count_only_usable_threads(target_duration: float | None = None) -> int:
+            with ExitStack() as restore:
+                for ws in scheduler.workers.values() if lacks_room() else ():
+                    restore.callback(setattr, ws, "nthreads", ws.nthreads)
+                    ws.nthreads = min(ws.nthreads, max(len(ws.processing), 1))
+                return int(adaptive_target(target_duration))
+
+        override(undo, scheduler, "adaptive_target", count_only_usable_threads)
+        undo.callback(scheduler.handlers.__setitem__, "adaptive_target", scheduler.handlers["adaptive_target"])
+        scheduler.handlers["adaptive_target"] = count_only_usable_threads
         override(undo, scheduler, "is_rootish", lambda ts: False)
         override(undo, scheduler, "decide_worker_non_rootish", lambda ts: self._admitted.get(ts.key))
         override(undo, scheduler, "bulk_schedule_unrunnable_after_adding_worker", note_worker)

@@ -62,6 +62,10 @@ class CudaMeter:
         return self._account.live_bytes + self.tenant.sampled_bytes
 
     @property
+    def ram_bytes(self) -> int:
+        return self._ram.live_bytes if self._ram else 0
+
+    @property
     def overflow_bytes(self) -> int:
         return self._account.overflow_bytes
 
