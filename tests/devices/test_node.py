@@ -50,7 +50,7 @@ def test_a_cgroup_above_this_one_counts_and_its_page_cache_is_free(tmp_path, fil
     for name, contents in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{contents}\n")
-    assert (node_limits(), ram_used_bytes()) == ((3, 300 * MIB), 100 * MIB)
+    assert (node_limits()[:2], ram_used_bytes()) == ((3, 300 * MIB), 100 * MIB)
 
 
 @pytest.mark.parametrize(
