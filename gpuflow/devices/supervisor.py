@@ -18,8 +18,10 @@ import time
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_REQUESTS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-#: What a finished program leaves behind may be a `tee` or `gzip` that is still writing.
+#: What a finished program leaves behind is ended once it has done nothing for this long.
 _LINGER_S = 0.5
+#: A server may look busy for ever.
+_LONGEST_LINGER_S = 300
 
 
 class Descendants:
@@ -44,11 +46,9 @@ class Descendants:
     def _descends(self, pid: int) -> bool | None:
         """None where an ancestor ended under our eyes: the next look decides."""
         if pid not in self._is_member:
-            try:
-                with open(f"/proc/{pid}/stat", "rb") as stat:
-                    parent = int(stat.read().rpartition(b")")[2].split()[1])
-            except (OSError, IndexError):
+            if not (status := _status(pid)):
                 return None
+            parent = int(status[1])
             action = parent == self._root or (parent > 1 and self._descends(parent))
             if action is None:
                 return None
@@ -83,7 +83,9 @@ class _Supervisor:
         while self._exit_code is None and not stopped:
             stopped = signal.sigwait({signal.SIGCHLD, *_STOP_REQUESTS}) != signal.SIGCHLD
             self._reap()
-        if not self._all_end_within(0 if stopped else _LINGER_S):
+        if not stopped:
+            stopped = self._let_work_finish()
+        if not self._all_end_within(0):
             self._end_gpu_work()
             self._tree.send(stop_signal)
             if not self._all_end_within(grace_s):
@@ -93,6 +95,20 @@ class _Supervisor:
                     self._all_end_within(0.05)
         assert self._exit_code is not None
         self._report(exit_code=self._exit_code, largest_rss_bytes=self._largest_rss_bytes, stopped=int(stopped))
+
+    def _let_work_finish(self) -> bool:
+        """A shell does not wait for the `gzip` of `> >(gzip > out.gz)`. Returns whether we were told to stop."""
+        deadline = time.monotonic() + _LONGEST_LINGER_S
+        while self._reap() and time.monotonic() < deadline:
+            ticks = _cpu_ticks(self._tree.pids())
+            if self._all_end_within(_LINGER_S) or self._exit_code:
+                break
+            if signal.sigpending() & _STOP_REQUESTS:
+                return True
+            pids = self._tree.pids()
+            if not (_is_busy(pids, ticks) or _drains_a_pipe(pids)):
+                break
+        return False
 
     def _end_gpu_work(self) -> None:
         """Under MPS, a signal to a busy client could fail the other clients."""
@@ -127,6 +143,42 @@ class _Supervisor:
             os.write(self._report_fd, "".join(f"{name} {value}\n" for name, value in facts.items()).encode())
         except BrokenPipeError:
             return  # The owner is dead, and the tree must still be ended.
+
+
+def _status(pid: int) -> list[bytes]:
+    """From its state on."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def _cpu_ticks(pids: list[int]) -> int:
+    """Theirs, and their dead children's."""
+    return sum(int(ticks) for pid in pids for ticks in _status(pid)[11:15])
+
+
+def _is_busy(pids: list[int], ticks_before: int) -> bool:
+    """It runs, waits for a disk, or has used more than a monitor's tenth of a core."""
+    used_s = (_cpu_ticks(pids) - ticks_before) / os.sysconf("SC_CLK_TCK")
+    return used_s > _LINGER_S / 10 or any(_status(pid)[:1] in ([b"R"], [b"D"]) for pid in pids)
+
+
+def _drains_a_pipe(pids: list[int]) -> bool:
+    """A filter whose input has no writer left ends by itself, though it may first wait for a network."""
+    inputs, written = set(), set()
+    for pid in pids:
+        try:
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                if (target := os.readlink(path := f"/proc/{pid}/fd/{name}")).startswith("pipe:"):
+                    if os.lstat(path).st_mode & 0o200:
+                        written.add(target)
+                    elif name == "0":
+                        inputs.add(target)
+        except OSError:
+            continue
+    return bool(inputs - written)
 
 
 def _main(owner_pid: str, report_fd: str, stop_signal: str, grace_s: str, *argv: str) -> None:

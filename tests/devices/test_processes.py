@@ -104,3 +104,8 @@ def test_a_process_that_no_poll_saw_has_its_own_size_and_not_ours():
     ballast = b"x" * (200 * MB)
     ending, _, _ = run(["sh", "-c", '"$@"; true', "sh", *python(f"data = b'x' * {60 * MB}")])
     assert 60 * MB < ending.largest_rss_bytes < 80 * MB < len(ballast)
+
+
+def test_a_filter_that_the_shell_left_behind_finishes_its_output(tmp_path):
+    ending, _, _ = run(["bash", "-c", "echo whole > >(sleep 2; cat > out)"], cwd=str(tmp_path))
+    assert (ending.stopped, (tmp_path / "out").read_text()) == (False, "whole\n")
