@@ -34,7 +34,7 @@ ARGUMENTS = {
     "gpuflow.enable_driver_meter": "",
     "gpuflow.array_module": "",
     "gpuflow.task": "* kind= peak_bytes= features= exclusive= restartable=",
-    "gpuflow.command": "argv * inputs= outputs= params= devices=",
+    "gpuflow.command": "argv * inputs= outputs= params= devices= threads= restartable=",
     "gpuflow.read": "store table= * run= columns=",
     "gpuflow.sweep": "fn space * max_runs objective= work= repeats= seed= watts= workers= client= store=",
     "gpuflow.distribute": "fn items * objective= deadline_s= watts= workers= client= store=",

@@ -23,6 +23,8 @@ from gpuflow.store import History, StoreWriter, recent_attempts
 
 _EVERY_SETTING = tuple(field.name for field in dataclasses.fields(Settings))
 _locks: weakref.WeakKeyDictionary[Scheduler, asyncio.Lock] = weakref.WeakKeyDictionary()
+#: The directory of the workflow that started each run, if one did.
+_workdirs: weakref.WeakKeyDictionary[GpuflowPlugin, str] = weakref.WeakKeyDictionary()
 
 
 def plugin_of(scheduler: Scheduler, handle: str | None = None) -> GpuflowPlugin | None:
@@ -43,15 +45,23 @@ async def join_run(
     """Start a run, or join the one in progress unless it differs in one of the `stated` settings.
 
     A holder that gives way, as `gpuflow run` does to its script, lets a run with other settings replace its own, and
-    then holds that one.
+    then holds that one. A workflow, whose row has a `workdir`, never joins the run of another workflow.
     """
     async with _locks.setdefault(dask_scheduler, asyncio.Lock()):
         try:
             plugin, holders = plugin_of(dask_scheduler), {}
+            workdir = (run_row.get("extra") or {}).get("workdir")
             if plugin and plugin.is_open:
                 is_replaceable = all(holder.gives_way for holder in plugin.holders.values())
                 compared = _EVERY_SETTING if is_replaceable and not gives_way else stated
-                if conflict := _conflict(plugin.settings, settings, compared):
+                is_anothers = workdir is not None and plugin in _workdirs
+                if is_anothers and not is_replaceable:
+                    raise ClusterError(
+                        f"this scheduler is recording the workflow in {_workdirs[plugin]}, and records one run at a "
+                        "time; wait for it to end, or start the scheduler with `--preload gpuflow` to record "
+                        "all its workflows as one run"
+                    )
+                if (conflict := _conflict(plugin.settings, settings, compared)) or is_anothers:
                     if not is_replaceable:
                         raise ClusterError(
                             f"gpuflow is already attached with {conflict}; close run {plugin.run_id} first"
@@ -62,6 +72,8 @@ async def join_run(
                 if plugin:
                     await plugin.stop(None)  # waits for the end that has begun
                 plugin = await _open_run(dask_scheduler, settings, run_row)
+                if workdir is not None:
+                    _workdirs[plugin] = workdir
         except GpuflowError as error:
             return error.with_traceback(None)
         plugin.holders.update({**holders, handle: Holder(client_id, gives_way)})

@@ -13,7 +13,7 @@ from typing import Any, Self
 from gpuflow.devices import mps, supervisor
 from gpuflow.errors import DeviceError, InputError
 
-#: How much of the end of each output stream is kept.
+#: How much of the end of each output stream is kept by default.
 OUTPUT_LIMIT_BYTES = 2**20
 
 
@@ -31,13 +31,16 @@ class Ending:
 class Output:
     """The end of a stream, and optionally a file that gets all of it as it comes."""
 
-    def __init__(self, copy_path: str | None = None) -> None:
+    def __init__(self, copy_path: str | None = None, limit_bytes: int = OUTPUT_LIMIT_BYTES) -> None:
+        self.dropped_bytes = 0
+        self._limit_bytes = limit_bytes
         self._tail = bytearray()
         self._copy_path = copy_path
 
     def add(self, chunk: bytes) -> None:
         self._tail += chunk
-        del self._tail[:-OUTPUT_LIMIT_BYTES]
+        self.dropped_bytes += max(len(self._tail) - self._limit_bytes, 0)
+        del self._tail[: -self._limit_bytes]
         if self._copy_path:
             try:
                 # Closing after each write is what shows it to other nodes on NFS.

@@ -19,11 +19,21 @@ class TreeMemory:
 
     def __init__(self) -> None:
         self._previous: dict[int, _Process] = {}
+        self._seen: set[int] = set()
+        self.launcher_peak_bytes = 0
 
-    def poll(self, pids: Iterable[int]) -> int | None:
-        """The most that these processes are known to have held since the last poll. None if none could be read."""
-        found = {pid: process for pid in pids if (process := _read_process(pid, with_pss=True))}
-        processes = {pid: p for pid, p in found.items() if not _borrows(p, found.get(p.parent))}
+    def poll(self, pids: Iterable[int], launcher: int | None = None) -> int | None:
+        """The most that these processes are known to have held since the last poll. None if none could be read.
+
+        The launcher is among them, and is counted apart.
+        """
+        found = {pid: process for pid in pids if (process := _read_process(pid, with_pss=pid != launcher))}
+        if launcher in found:
+            self.launcher_peak_bytes = max(self.launcher_peak_bytes, found[launcher].high_water_bytes)
+        # A borrower is gone by the next poll. One that still looks so is a fork of a fork, and has its share.
+        borrowers = {pid for pid, p in found.items() if pid not in self._seen and _borrows(p, found.get(p.parent))}
+        self._seen = set(found)
+        processes = {pid: p for pid, p in found.items() if pid != launcher and pid not in borrowers}
         if not processes:
             return None
         if len(processes) > 1 and any(_has_shrunk(pid, process) for pid, process in processes.items()):
@@ -38,7 +48,8 @@ class TreeMemory:
             if pid not in before or process.high_water_bytes > before[pid].high_water_bytes:
                 spike_bytes = process.pss_bytes + process.high_water_bytes - process.rss_bytes
                 most_bytes = max(most_bytes, spike_bytes + steady_total_bytes - steady_bytes.get(pid, 0))
-        return most_bytes
+        # Pages that a process shares with others outside the tree are still its own need.
+        return max(most_bytes, *(process.rss_bytes for process in processes.values()))
 
 
 def kernel_oom_kills() -> int:

@@ -9,9 +9,10 @@ from typing import TypeAlias
 from dask.delayed import Delayed, delayed
 
 from gpuflow.errors import InputError
-from gpuflow.programs.kinds import features_from, read_command_line
+from gpuflow.programs.environment import users_environment
+from gpuflow.programs.kinds import features_from, name_arguments, read_command_line
 from gpuflow.programs.task import Program
-from gpuflow.tasks import Description
+from gpuflow.tasks import Description, secrets_in
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -23,13 +24,15 @@ def command(
     outputs: Iterable[Path] = (),
     params: Mapping[str, object] | None = None,
     devices: int | None = None,
+    threads: int | None = None,
+    restartable: bool = False,
 ) -> Delayed:
     """An external program as a task, on a share of one device.
 
     Parameters
     ----------
     argv
-        The program and its arguments. No shell reads them. It runs in the present working directory.
+        The program and its arguments. No shell reads them. It runs in the present directory and environment.
     inputs
         The files that it reads, whose sizes help to predict its memory, and any `Delayed` that it must wait for.
         Another command stands for that command's outputs.
@@ -39,16 +42,24 @@ def command(
         Whatever else decides its memory, beyond its arguments and the sizes of its inputs.
     devices
         Lease this many whole devices of one node instead, or with 0 none.
+    threads
+        The cores that it uses. It waits until its node has them free, and is told in `OMP_NUM_THREADS` and the like.
+    restartable
+        Whether gpuflow may stop it and start it again, to make room.
 
     Returns
     -------
-    A `Delayed` for a `subprocess.CompletedProcess` with the last MiB of stdout and of stderr, as text. An exit code
+    A `Delayed` for a `subprocess.CompletedProcess` with stdout and stderr as text, up to 64 MiB of each. An exit code
     other than 0 raises a `subprocess.CalledProcessError`.
     """
     if isinstance(argv, str | bytes | os.PathLike) or not isinstance(argv, Iterable) or not (argv := list(argv)):
         raise InputError("argv must be a list of the program and its arguments, such as ['simulate', '--steps', '100']")
-    if devices is not None and (isinstance(devices, bool) or not isinstance(devices, numbers.Integral) or devices < 0):
+    if devices is not None and not _is_count(devices, 0):
         raise InputError(f"devices must be a whole number of devices, or None for a share of one, not {devices!r}")
+    if threads is not None and not _is_count(threads, 1):
+        raise InputError(f"threads must be a whole number of at least 1, not {threads!r}")
+    if not isinstance(restartable, bool):
+        raise InputError(f"restartable must be True or False, not {restartable!r}")
     if not isinstance(params, Mapping | None):
         raise InputError(f"params must be a dict, not a {type(params).__name__}")
 
@@ -63,18 +74,28 @@ def command(
 
     files = {spelling for path in input_paths + output_paths for spelling in (path, os.path.relpath(path or "."))}
     kind, arguments = read_command_line(words, files)
+    env = users_environment()
+    named = [(str(name), value) for name, value in (params or {}).items()]
+    secrets = secrets_in([*named, ("argv", list(words)), *name_arguments(words[1:]), *env.items()])
     description = Description(
         kind,
-        features_from([*(params or {}).items(), *arguments]),
+        features_from([*named, *arguments]),
         paths=tuple(map(os.path.abspath, input_paths)),
         devices=None if devices is None else int(devices),
         external=True,
+        restartable=restartable or None,  # One that has failed for want of memory still runs again.
+        threads=None if threads is None else int(threads),
+        secrets=secrets,
     )
-    program = Program(words, description, os.getcwd(), outputs=tuple(map(os.path.abspath, output_paths)))
+    program = Program(words, description, os.getcwd(), env, outputs=tuple(map(os.path.abspath, output_paths)))
     # A program has effects, so the same command given twice is two tasks.
     key = f"{kind.name}-{uuid.uuid4().hex}"
     task: Delayed = delayed(program, name=kind.name, traverse=False)(*dependencies, dask_key_name=key)
     return task
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _listed(given: object, name: str) -> list[object]:

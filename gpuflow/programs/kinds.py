@@ -38,7 +38,7 @@ def read_command_line(argv: Sequence[str], files: Collection[str]) -> tuple[Kind
             name = os.path.basename(arguments[subject])
             source = argv[subject + 1]
         arguments = arguments[subject + 1 :]
-    fields += [(label, value) for label, value in _name_arguments(arguments) if value not in files and value != HIDDEN]
+    fields += [(label, value) for label, value in name_arguments(arguments) if value not in files and value != HIDDEN]
     code_hash = hash_file(source) if source else None
     return Kind(name=name, version=code_hash, function=name, code_hash=code_hash), fields
 
@@ -69,7 +69,7 @@ def _hash_contents(path: str, _size: int, _mtime_ns: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _name_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, object]]:
+def name_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, object]]:
     """`--n 5`, `--n=5` and `n=5` are all `n`. The others count from `arg1`."""
     option, position = None, 0
     for argument in arguments:
@@ -92,7 +92,8 @@ def _name_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, object]]:
 def _as_number(value: object) -> object:
     if not isinstance(value, str):
         return value
+    text = "".join(value)  # A subclass may have its own idea of every conversion.
     try:
-        return float(value) if math.isfinite(float(value)) else str(value)
+        return float(text) if math.isfinite(float(text)) else text
     except ValueError:
-        return str(value)
+        return text

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Reschedule
 
@@ -17,9 +17,10 @@ from gpuflow import devices
 from gpuflow.cluster.attempt import Attempt, current_attempt
 from gpuflow.cluster.compat.worker import cancellation_of_this_task
 from gpuflow.devices.processes import Ending, Output, ProcessTree
-from gpuflow.devices.programs import ProgramMeter
-from gpuflow.devices.tree_memory import TreeMemory, kernel_oom_kills
-from gpuflow.errors import GpuflowError
+from gpuflow.devices.tree_memory import kernel_oom_kills
+from gpuflow.errors import GpuflowError, InputError
+from gpuflow.programs.environment import environment_on_worker, thread_variables
+from gpuflow.programs.gauge import Gauge
 from gpuflow.tasks import Description, redact_argv, redact_text, stat_files
 
 #: Short enough to see the peak of a brief program.
@@ -30,6 +31,8 @@ _LONGEST_POLL_S = 1.0
 #: How much of the end of each stream and log is searched for the cause of a failure.
 _EVIDENCE_CHARACTERS = 16_384
 _QUOTED_CHARACTERS = 1000
+#: A stream that goes to no file may be the program's result, but an endless log must not fill the worker's RAM.
+_RESULT_LIMIT_BYTES = 64 * 2**20
 
 _ENDED_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
 #: How a shell or Python tells that a child of its own got SIGKILL.
@@ -55,8 +58,17 @@ class CommandFailed(GpuflowError, subprocess.CalledProcessError):
         how = f"exited with code {self.returncode}"
         if self.returncode < 0:
             how += f" ({signal.strsignal(-self.returncode)})"
-        last_words = redact_text(self.stderr.strip() or self.output.strip())[-_QUOTED_CHARACTERS:]
+        last_words = redact_text(self.stderr.strip() or self.output.strip())
+        if len(last_words) > _QUOTED_CHARACTERS:
+            # From a whole word on: the end of a secret would not be known for one.
+            last_words = last_words[-_QUOTED_CHARACTERS:].split(maxsplit=1)[-1]
         return f"{os.path.basename(self.cmd[0])} {how}" + (f": {last_words}" if last_words else "")
+
+
+class ShellCode(NamedTuple):
+    written: str
+    #: What is filled in may be secret.
+    expanded: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,15 +76,21 @@ class Program:
     argv: tuple[str, ...]
     gpuflow_description: Description
     cwd: str
+    #: The user's environment.
+    env: Mapping[str, str]
     outputs: tuple[str, ...] = ()
-    #: Added to the worker's environment.
-    env: Mapping[str, str] = field(default_factory=dict)
     #: Files that get stdout and stderr as they come.
     copy_paths: tuple[str | None, str | None] = (None, None)
     #: Files to which it may have sent its errors instead.
     logs: tuple[str, ...] = ()
-    #: Source code that a launcher quotes on any failure, and that is therefore no sign of its cause.
-    quoted_code: tuple[str, ...] = ()
+    #: The first process is a workflow manager's, which starts the work and tells it its threads.
+    has_launcher: bool = False
+    #: Its memory is then no part of the peak, unless it does some of the work itself.
+    launcher_works: bool = False
+    #: Code that the launcher quotes on any failure, and that is therefore no sign of its cause.
+    quoted_code: tuple[ShellCode, ...] = ()
+    #: Put on its stderr if it may need a GPU, and its node has some but it gets none.
+    notice_without_gpu: str = ""
     #: For the record.
     extra: Mapping[str, Any] = field(default_factory=dict)
 
@@ -82,21 +100,19 @@ class Program:
     def __call__(self, *_dependencies: object) -> subprocess.CompletedProcess[str]:
         attempt = current_attempt()
         shown_argv = redact_argv(self.argv)
-        env = {**os.environ, **self.env}
         if attempt:
             attempt.extra.update({"command": shown_argv, **self.extra})
-            # Where gpuflow only records, a program that wants several devices gets all that its worker sees.
-            if len(attempt.device_ids) >= (self.gpuflow_description.devices or 0):
-                env["CUDA_VISIBLE_DEVICES"] = _visible_devices(attempt)
-            if attempt.program:
-                env = attempt.program.environment(env)
-        stdout, stderr = map(Output, self.copy_paths)
+        cwd = self._directory()
+        env = self._environment(attempt, self.env if cwd else {})
+        stdout, stderr = (Output(path) if path else Output(None, _RESULT_LIMIT_BYTES) for path in self.copy_paths)
+        if self.gpuflow_description.may_need_no_device and env.get("CUDA_VISIBLE_DEVICES") == "" and _has_gpus():
+            stderr.add(self.notice_without_gpu.encode())
         oom_kills_before = kernel_oom_kills()
-        # A worker that shares no file system with the client can still run a program that needs none.
-        cwd = self.cwd if os.path.isdir(self.cwd) else None
+        leaves_out_launcher = self.has_launcher and not self.launcher_works
+        gauge = Gauge(attempt, attempt.program, leaves_out_launcher) if attempt and attempt.program else None
 
         with ProcessTree(self.argv, env=env, cwd=cwd, outputs=(stdout, stderr)) as tree:
-            was_cancelled = _watch(tree, attempt)
+            was_cancelled = _watch(tree, attempt, gauge)
         ending = tree.ending()
 
         if attempt:
@@ -114,13 +130,36 @@ class Program:
         # A program that exits with 0 when it is told to stop has not done its work either.
         was_restarted = bool(attempt and attempt.restart_reason)
         if exit_code := ending.exit_code or (-signal.SIGTERM if ending.stopped or was_restarted else 0):
-            tails = (stream.text[-_EVIDENCE_CHARACTERS:] for stream in (stdout, stderr))
+            tails = (self._as_written(stream.text)[-_EVIDENCE_CHARACTERS:] for stream in (stdout, stderr))
             failure = CommandFailed(int(exit_code), shown_argv, *tails)
             failure.was_restarted = was_restarted
             if attempt and attempt.refused_by_device:
                 failure.ran_out_of_memory, failure.was_crowded_out = True, attempt.lost_room_to_sharing()
             raise failure
-        return subprocess.CompletedProcess(shown_argv, 0, stdout.text, stderr.text)
+        return subprocess.CompletedProcess(shown_argv, 0, _result_text(stdout), _result_text(stderr))
+
+    def _directory(self) -> str | None:
+        """None on a worker that shares no file system with the user. It can still run a program that names no files."""
+        if os.path.isdir(self.cwd):
+            return self.cwd
+        prefix = os.path.join(self.cwd, "")
+        if any(path.startswith(prefix) for path in (*self.gpuflow_description.paths, *self.outputs)):
+            raise InputError(f"{self.gpuflow_description.kind.name} has files in {self.cwd}, which its worker lacks")
+        return None
+
+    def _environment(self, attempt: Attempt | None, users: Mapping[str, str]) -> dict[str, str]:
+        env, description = environment_on_worker(users), self.gpuflow_description
+        if description.threads and not self.has_launcher:
+            env |= thread_variables(description.threads)
+        # Where gpuflow only records, a program that wants several devices gets all that its worker sees.
+        if attempt and len(attempt.device_ids) >= (description.devices or 0):
+            env["CUDA_VISIBLE_DEVICES"] = _visible_devices(attempt)
+        return attempt.program.environment(env) if attempt and attempt.program else env
+
+    def _as_written(self, text: str) -> str:
+        for code in self.quoted_code:
+            text = text.replace(code.expanded, code.written)
+        return text
 
     def _evidence(self, *streams: Output) -> str:
         texts = [stream.text[-_EVIDENCE_CHARACTERS:] for stream in streams]
@@ -130,13 +169,18 @@ class Program:
                 texts.append(file.read(_EVIDENCE_CHARACTERS).decode(errors="replace"))
         evidence = "\n".join(texts)
         for code in self.quoted_code:
-            evidence = evidence.replace(code, "")
+            evidence = evidence.replace(code.expanded, "")
         return evidence
 
 
-def _watch(tree: ProcessTree, attempt: Attempt | None) -> bool:
+def _result_text(stream: Output) -> str:
+    """A part must not pass for the whole."""
+    mark = f"[gpuflow dropped the first {stream.dropped_bytes} bytes]\n" if stream.dropped_bytes else ""
+    return mark + stream.text
+
+
+def _watch(tree: ProcessTree, attempt: Attempt | None, gauge: Gauge | None) -> bool:
     """Measure the tree until it ends, and stop it if its task is cancelled. Returns whether it was."""
-    gauge = _Gauge(attempt, attempt.program) if attempt and attempt.program else None
     is_unwanted = cancellation_of_this_task()
     was_cancelled, pause_s = False, _POLL_S
     while not tree.wait(pause_s):
@@ -149,35 +193,11 @@ def _watch(tree: ProcessTree, attempt: Attempt | None) -> bool:
         started_s = time.thread_time()
         pids = tree.pids()  # The tree needs this look even without a gauge, should its supervisor be killed.
         if gauge and tree.program_pid is not None:
-            gauge.poll(pids)
+            gauge.poll(pids, tree.program_pid)
         pause_s = min(max((time.thread_time() - started_s) / _POLL_CPU_SHARE, _POLL_S), _LONGEST_POLL_S)
     if gauge:
         gauge.finish(tree.ending())
     return was_cancelled
-
-
-class _Gauge:
-    """Samples what a program's tree holds."""
-
-    def __init__(self, attempt: Attempt, meter: ProgramMeter) -> None:
-        self._attempt, self._meter = attempt, meter
-        self._memory = TreeMemory()
-        self._ram_peak_bytes = 0
-
-    def poll(self, pids: list[int]) -> None:
-        self._note(pids, self._memory.poll(pids))
-
-    def finish(self, ending: Ending) -> None:
-        # The kernel's own figure covers what no poll saw.
-        if ending.largest_rss_bytes and ending.largest_rss_bytes > self._ram_peak_bytes:
-            self._note([], ending.largest_rss_bytes)
-
-    def _note(self, pids: list[int], ram_bytes: int | None) -> None:
-        self._meter.sample(pids, ram_bytes)
-        if ram_bytes is not None:
-            self._ram_peak_bytes = max(self._ram_peak_bytes, ram_bytes)
-            if self._attempt.backend == "cuda":
-                self._attempt.host_peak_bytes = self._ram_peak_bytes
 
 
 def _visible_devices(attempt: Attempt) -> str:

@@ -46,4 +46,5 @@ common_settings = CommonSettings(
     auto_deploy_default_storage_provider=False,
     # They go in the job's environment instead, which keeps their values out of `ps` and out of the store.
     pass_envvar_declarations_to_cmd=False,
+    pass_default_resources_args=False,  # `more_arguments` does, where there are any.
 )

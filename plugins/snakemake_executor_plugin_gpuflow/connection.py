@@ -18,8 +18,8 @@ from gpuflow.cluster.requests import snapshot_of_run, with_absolute_store
 from gpuflow.devices import visible_gpus
 from gpuflow.errors import InputError
 from gpuflow.launch.connecting import connect
-from gpuflow.launch.credentials import security_in_memory
 from gpuflow.launch.local import local_cluster
+from gpuflow.programs.environment import undo_nannys_variables
 from gpuflow.settings import Settings
 
 #: The longest wait for cancelled jobs to end. On a shared cluster, other clients' tasks look the same from here.
@@ -54,11 +54,18 @@ class Connection:
             else:
                 stack.enter_context(dask.config.set(_FEW_CHORES))
                 cluster = stack.enter_context(_embedded_cluster(settings.backend, most_jobs, mps))
+                undo_nannys_variables(os.environ)  # Local rules run in this process.
                 self.client = stack.enter_context(Client(cluster, set_as_default=False))
             row = run_row(os.path.basename(os.getcwd()), snakefile)
+            row["extra"]["workdir"] = os.getcwd()
             self._run = Run(self.client, settings, tuple(given), row)
             self.client.sync(self._run._start)
             self._stack = stack.pop_all()
+
+    @property
+    def records_at(self) -> tuple[str, str]:
+        """The run's id and its store, which are those of a run that it has joined."""
+        return self._run.id, self._run._snapshot["store"]
 
     def cancel(self, futures: Sequence["Future[Any]"]) -> None:
         """Returns once their processes have ended and their attempts are recorded."""
@@ -79,15 +86,13 @@ class Connection:
 def _embedded_cluster(backend: str, most_jobs: int | None, mps: bool) -> LocalCluster:
     # A thread only watches its job, so every worker gets enough of them for Snakemake's `-j` to be the limit.
     threads = most_jobs if most_jobs and most_jobs != sys.maxsize else max(CPU_COUNT, 8)
-    # Loopback is open to the node's other users, so the cluster has a key of its own.
     options: dict[str, Any] = {
         "threads_per_worker": threads,
         "mps": mps,
         "dashboard_address": None,
-        "security": security_in_memory(),
     }
     options["silence_logs"] = logging.CRITICAL  # Snakemake reports a failed job, and Dask would once more.
     if backend == "cuda" or (backend == "auto" and visible_gpus()):
-        return local_cluster(backend="cuda", protocol="tls", **options)
+        return local_cluster(backend="cuda", **options)
     # A host worker has no device to keep to itself, and starts a second sooner in this process.
-    return local_cluster(backend="host", protocol="tls", processes=False, **options)
+    return local_cluster(backend="host", processes=False, **options)

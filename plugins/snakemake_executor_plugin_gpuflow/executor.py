@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shlex
 import sys
 import threading
 import uuid
@@ -15,7 +14,10 @@ from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 
+from snakemake_executor_plugin_gpuflow.command_line import argv_for, more_arguments
 from snakemake_executor_plugin_gpuflow.relay import Relay
+from snakemake_executor_plugin_gpuflow.resources import count_limits_in_total, names_a_gpu
+from snakemake_executor_plugin_gpuflow.updates import UpdatedOutputs
 
 if TYPE_CHECKING:
     from distributed import Future
@@ -37,6 +39,7 @@ class _Submission:
     job: Any
     program: "Program"
     relays: tuple[Relay, Relay]
+    updated: UpdatedOutputs
     future: "Future[Any]"
     reruns: int = 0
 
@@ -48,6 +51,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self._submissions: dict[str, _Submission] = {}
         self._connection: Connection | None = None
         self._was_cancelled = False
+        self._notices: set[str] = set()
+        # Snakemake's scheduler is the caller. The workflow learns of it only later, when it has chosen its first jobs.
+        count_limits_in_total(workflow, sys._getframe(1).f_locals["self"])
         super().__init__(workflow, logger)
 
     def __post_init__(self) -> None:
@@ -72,51 +78,57 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         except GpuflowError as error:
             self.shutdown()
             raise WorkflowError(f"gpuflow: {error}") from None
+        self.logger.info("gpuflow records run {} in {}".format(*self._connection.records_at))
         for rule in self.workflow.rules:
-            if self.workflow.is_local(rule) and not rule.norun and "gpu" in rule.resources:
+            if self.workflow.is_local(rule) and not rule.norun and names_a_gpu(rule):
                 self.logger.warning(f"Rule {rule.name} is local, so gpuflow neither records it nor leases its GPU.")
 
     def get_python_executable(self) -> str:
-        return shlex.quote(super().get_python_executable())
+        return repr(super().get_python_executable())
+
+    def get_snakefile(self) -> str:
+        return str(self.workflow.main_snakefile)  # The base class may make it relative, to the wrong directory.
 
     def additional_general_args(self) -> str:
-        # A job's output reaches the terminal, where its Snakemake would repeat all that ours has said.
-        quiet = "--quiet rules progress host"
-        # It would also act on a rule's `retries:` itself, unrecorded and in the same lease. These flags outrank it.
-        return f"{quiet} --preemptible-rules --preemptible-retries 0"
+        return more_arguments(self.workflow)
+
+    def get_job_args(self, job: Any) -> str:
+        # The jobs at both ends of a pipe must run at once, even on a node with fewer cores.
+        has_pipe = job.is_group() and any(member.pipe_group for member in job.jobs)
+        return str(super().get_job_args(job)) + (f" --cores {job.threads}" if has_pipe and self.cores == "all" else "")
 
     def run_job(self, job: Any) -> None:
+        from gpuflow.programs.environment import users_environment
         from snakemake_executor_plugin_gpuflow.jobs import program_for
 
-        key = _new_key(job)
+        stem = os.path.join(self.tmpdir, uuid.uuid4().hex)
         out, err = (
-            Relay(os.path.join(self.tmpdir, f"{key[-32:]}.{name}"), stream)
+            Relay(f"{stem}.{name}", stream, self._notices)
             for name, stream in (("out", sys.stdout), ("err", sys.stderr))
         )
+        updated = UpdatedOutputs(job, self.workflow.persistence)
         try:
-            program = program_for(job, self._argv(job), {**self.envvars(), IN_JOB: "1"}, (out.path, err.path))
+            precommand = self.workflow.spawned_job_args_factory.precommand(self.common_settings)
+            argv = argv_for(job, self.format_job_exec(job), precommand)
+            env = {**users_environment(), **self.envvars(), IN_JOB: "1"}
+            program = program_for(job, self.workflow, argv, env, (out.path, err.path))
         except (WorkflowError, ValueError) as error:  # Raising it would cancel every other job.
+            updated.keep_through_failure()
             self.report_job_error(SubmittedJobInfo(job), msg=str(error))
             return
-        future = self._submit(job, program, key)
-        self._submissions[key] = _Submission(job, program, (out, err), future)
+        future = self._submit(job, program)
+        key = str(future.key)
+        self._submissions[key] = _Submission(job, program, (out, err), updated, future)
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=key))
         if future.done():
             self._job_ended.set()
 
-    def _submit(self, job: Any, program: "Program", key: str) -> "Future[Any]":
+    def _submit(self, job: Any, program: "Program") -> "Future[Any]":
         assert self._connection
+        key = f"{program.gpuflow_description.kind.name}-{uuid.uuid4().hex}"
         future: Future[Any] = self._connection.client.submit(program, key=key, priority=min(job.priority, 2**31))
         future.add_done_callback(lambda _: self._job_ended.set())
         return future
-
-    def _argv(self, job: Any) -> list[str]:
-        """The job's command as words. Snakemake's quoting would let a shell expand some wildcards' values."""
-        line = self.format_job_exec(job)
-        if precommand := self.workflow.spawned_job_args_factory.precommand(self.common_settings):
-            words = shlex.split(line.removeprefix(f"{precommand} &&"))
-            return ["/bin/sh", "-c", f'{precommand} && exec "$@"', "sh", *words]
-        return shlex.split(line)
 
     async def check_active_jobs(self, active_jobs: list[SubmittedJobInfo]) -> AsyncIterator[SubmittedJobInfo]:
         for info in active_jobs:
@@ -134,6 +146,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             if future.status == "finished":
                 self.report_job_success(info)
             else:
+                submission.updated.keep_through_failure()
                 self.report_job_error(info, msg=_cause(future))
 
     def _rerun_if_crowded_out(self, submission: _Submission) -> bool:
@@ -144,9 +157,10 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             return False
         job = submission.job
         self.logger.warning(f"A job of {job.name} ran out of memory on a shared device. It runs again with more room.")
+        submission.updated.restore()
         job.register()
         submission.reruns += not was_restarted
-        submission.future = self._submit(job, submission.program, _new_key(job))
+        submission.future = self._submit(job, submission.program)
         return True
 
     async def sleep(self) -> None:
@@ -167,6 +181,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         # A failing job unmarks its outputs as incomplete before it removes them, and may have been killed in between.
         for submission in self._submissions.values():
             with suppress(OSError):
+                submission.updated.restore()
                 submission.job.register()
 
     def shutdown(self) -> None:
@@ -193,10 +208,6 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             self.wait = False
         self._job_ended.set()
         self.wait_thread.join()
-
-
-def _new_key(job: Any) -> str:
-    return f"{job.name}-{uuid.uuid4().hex}"
 
 
 def _cause(future: "Future[Any]") -> str:

@@ -4,81 +4,66 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from snakemake_interface_common.exceptions import WorkflowError
-
 from gpuflow.programs.kinds import digest, features_from, hash_file
-from gpuflow.programs.task import Program
-from gpuflow.tasks import Description, Kind, redact_text
+from gpuflow.programs.task import Program, ShellCode
+from gpuflow.tasks import Description, Kind, redact_text, secrets_in
+from snakemake_executor_plugin_gpuflow.relay import NOTICE
+from snakemake_executor_plugin_gpuflow.resources import UNDECIDED, request_of
 
-_MB = 10**6
 _LONGEST_COMMAND = 4000
 _MOST_COMMANDS = 16
 
 
-def program_for(job: Any, argv: Sequence[str], env: Mapping[str, str], copy_paths: tuple[str, str]) -> Program:
+def program_for(
+    job: Any, workflow: Any, argv: Sequence[str], env: Mapping[str, str], copy_paths: tuple[str, str]
+) -> Program:
     members = sorted(job.jobs, key=lambda member: (member.name, member.jobid)) if job.is_group() else [job]
-    devices, peak_bytes = _request(job, members)
+    name = _kind_name(job, members)
     code_hash = digest("\n".join(sorted({_code(member.rule) for member in members})))
-    fields = [field for member in members for field in _fields(member)]
+    fields = [(label, value) for member in members for label, value in _fields(member) if not _is_undecided(value)]
+    # A module has a config of its own.
+    configs = [workflow.config, *(member.rule.module_globals.get("config", {}) for member in members)]
     description = Description(
-        Kind(name=job.name, version=code_hash, function=job.name, code_hash=code_hash),
+        Kind(name=name, version=code_hash, function=name, code_hash=code_hash),
         features_from([("jobs", len(members)), *fields] if job.is_group() else fields),
         paths=_absolute(job.input),
-        peak_bytes=peak_bytes,
-        restartable=False,  # Retrying is Snakemake's, which first clears away the failed attempt's files.
-        devices=devices,
+        restartable=False,
+        is_retried_by_owner=True,  # Its Snakemake first clears away the files of the attempt before.
         external=True,
+        secrets=secrets_in([("config", configs), *fields, *env.items()]),
+        **request_of(job, members)._asdict(),
     )
-    shell_code = tuple(member.shellcmd.strip() for member in members if member.is_shell)
+    shell_code = [
+        ShellCode(redact_text(member.rule.shellcmd.strip()[:_LONGEST_COMMAND]), member.shellcmd.strip())
+        for member in members
+        if member.is_shell
+    ]
     return Program(
         tuple(argv),
         description,
-        os.getcwd(),
+        workflow.workdir_init,  # Its Snakemake reads the Snakefile anew, and so applies a `workdir:` itself.
+        env,
         outputs=_absolute([path for member in members for path in member.output]),
-        env=env,
         copy_paths=copy_paths,
         logs=_absolute(job.log),
-        quoted_code=shell_code,
+        has_launcher=True,
+        launcher_works=any(member.is_run or member.is_template_engine for member in members),
+        quoted_code=tuple(code for code in shell_code if code.expanded),
+        notice_without_gpu=f"{NOTICE}{name} names no GPU and gets none. Give it `resources: gpu=1`, or else `gpu=0`.\n",
         extra={
             # Snakemake's own command line says little, and encodes some arguments beyond the reach of redaction.
-            "command": [redact_text(code[:_LONGEST_COMMAND]) for code in shell_code[:_MOST_COMMANDS]],
+            "command": [code.written for code in shell_code[:_MOST_COMMANDS]],
             "snakemake_jobid": str(job.jobid),
             "snakemake_attempt": job.attempt,
         },
     )
 
 
-def gpus_wanted(job: Any) -> int:
-    """`gpu_mem_mb` and `gpu_exclusive` imply one GPU, unless the rule says `gpu=0`."""
-    if (gpus := _resource(job, "gpu")) is not None:
-        return gpus
-    return 1 if _resource(job, "gpu_mem_mb") or _resource(job, "gpu_exclusive") else 0
-
-
-def _request(job: Any, members: Sequence[Any]) -> tuple[int | None, int | None]:
-    """`devices` and `peak_bytes`.
-
-    Snakemake adds up the `gpu` of a group's parallel jobs, but three shares of a GPU are not three whole GPUs. So a
-    group gets what its most demanding job asks for. Its size is declared only if that of all its GPU jobs is.
-    """
-    users = [member for member in members if gpus_wanted(member)]
-    if not users:
-        return 0, None
-    gpus = max(map(gpus_wanted, users))
-    is_whole = gpus > 1 or any(_resource(member, "gpu_exclusive") for member in users)
-    size_mb = _resource(job, "gpu_mem_mb") if all(_resource(member, "gpu_mem_mb") for member in users) else None
-    return gpus if is_whole else None, size_mb * _MB if size_mb else None
-
-
-def _resource(job: Any, name: str) -> int | None:
-    value = job.resources.get(name)
-    if value is None or value == "<TBD>":  # It depends on a file that an earlier job of its group has yet to write.
-        return None
-    if isinstance(value, bool):
-        return int(value)
-    if not str(value).isdecimal():
-        raise WorkflowError(f"the resource {name} of rule {job.name} must be a whole number, not {value!r}")
-    return int(value)
+def _kind_name(job: Any, members: Sequence[Any]) -> str:
+    """A group's own name counts only as written. One that holds wildcards, or is made up for a pipe, never recurs."""
+    if not job.is_group() or any(member.rule.group == job.groupid for member in members):
+        return str(job.name)
+    return "group" + str(job.name).removeprefix(str(job.groupid))
 
 
 def _fields(job: Any) -> Iterator[tuple[str, object]]:
@@ -90,6 +75,10 @@ def _fields(job: Any) -> Iterator[tuple[str, object]]:
     # Those without a name come first.
     unnamed = list(job.params)[: max(len(job.params) - len(named), 0)]
     yield from ((f"params.{index}", value) for index, value in enumerate(unnamed))
+
+
+def _is_undecided(value: object) -> bool:
+    return isinstance(value, str) and value == UNDECIDED
 
 
 def _code(rule: Any) -> str:

@@ -153,6 +153,22 @@ def test_the_manuals_example(tmp_path):
     assert sorted(row["kind"] for row in rows(tmp_path / "gpuflow-store")) == ["sort", "uniq"]
 
 
+def test_files_in_a_directory_that_the_worker_lacks_are_not_written_elsewhere(tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    task = gpuflow.command(["touch", "out"], outputs=["out"])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gone").rmdir()
+    with pytest.raises(InputError, match="which its worker lacks"):
+        task.compute(scheduler="threads")
+
+
+@pytest.mark.parametrize(("size", "mark"), [(3 * MB, ""), (2**26 + 5, "[gpuflow dropped the first 5 bytes]\n")])
+def test_stdout_is_whole_or_says_that_it_is_not(size, mark):
+    done = gpuflow.command(["head", "-c", size, "/dev/zero"]).compute(scheduler="threads")
+    assert (done.stdout.rstrip("\0"), len(done.stdout)) == (mark, len(mark) + min(size, 2**26))
+
+
 def test_it_runs_without_a_cluster():
     (done,) = dask.compute(gpuflow.command(["echo", 1.5]), scheduler="threads")
     assert done.stdout == "1.5\n"
@@ -169,6 +185,8 @@ def test_it_runs_without_a_cluster():
         (["echo", dask.delayed(1)], {}, "name it in inputs"),
         (["echo"], {"devices": -1}, "devices must be"),
         (["echo"], {"devices": 0.5}, "devices must be"),
+        (["echo"], {"threads": 0}, "threads must be"),
+        (["echo"], {"restartable": "yes"}, "restartable must be"),
         (["echo"], {"params": [1]}, "params must be a dict"),
         (["echo"], {"outputs": 3}, "outputs must be a list"),
     ],

@@ -1,10 +1,13 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from snakemake_executor_plugin_gpuflow.connection import Connection
 
-from gpuflow.errors import InputError
-from tests.clusters import host_client
+from gpuflow.cluster.requests import join_run
+from gpuflow.errors import ClusterError, InputError
+from gpuflow.settings import Settings
+from tests.clusters import host_client, rows
 from tests.plugins.snakefiles import attempts, run, terminal_of
 from tests.programs import MB
 
@@ -58,6 +61,23 @@ def test_a_job_that_sharing_crowded_out_runs_again_without_retries(tmp_path):
     assert (failed["status"], failed["first_lease_bytes"], rerun["status"]) == ("oom", 300 * MB, "ok")
     assert rerun["first_lease_bytes"] >= 600 * MB
     assert "runs again with more room" in terminal_of(tmp_path)
+
+
+def test_a_second_workflow_is_never_recorded_as_part_of_the_first(tmp_path):
+    with host_client() as client:
+
+        def connect(name):
+            return Connection(SimpleNamespace(scheduler=client.scheduler.address, store=str(tmp_path)), name, 1)
+
+        # As under `gpuflow launch`, something else holds the run between the workflows.
+        other = Settings.load(store=str(tmp_path / "launch"))
+        client.run_on_scheduler(join_run, settings=other, run_row={}, handle="h", client_id=None, gives_way=True)
+        first = connect("first")
+        with pytest.raises(ClusterError, match="is recording the workflow in"):
+            connect("refused")
+        first.close("ok")
+        connect("second").close("ok")
+    assert sorted(Path(row["extra"]["script"]).name for row in rows(tmp_path, "runs")) == ["first", "second"]
 
 
 def test_a_bad_flag_is_named_without_a_traceback(tmp_path):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.fake_gpu import Machine, card, uuid_of
-from tests.plugins.snakefiles import attempts, run
+from tests.plugins.snakefiles import attempts, run, terminal_of
 from tests.programs import MB, gpu_holder
 
 SNAKEFILE = f"""
@@ -30,6 +30,7 @@ SNAKEFILE = f"""
 
     rule none:
         output: "none"
+        resources: gpu=0
         shell: "printenv CUDA_VISIBLE_DEVICES > {{output}}"
 """
 
@@ -47,3 +48,26 @@ def test_each_rule_gets_the_gpus_that_it_asks_for(tmp_path):
         300 * MB, rel=0.01
     )
     assert not rows["whole"]["neighbours"] and not rows["two"]["neighbours"]
+
+
+@pytest.mark.skipif(find_spec("dask_cuda") is None, reason="needs dask-cuda")
+def test_without_the_driver_meter_a_rule_that_names_no_gpu_is_told_of_once(tmp_path):
+    snakefile = """
+        rule all:
+            input: "1.quiet", "2.quiet", "local"
+
+        rule quiet:
+            output: "{n}.quiet"
+            shell: "printenv CUDA_VISIBLE_DEVICES > {output}"
+
+        rule local:
+            output: "local"
+            localrule: True
+            shell: "env > {output}"
+    """
+    machine = Machine.create(tmp_path / "machine", card(0, 4000 * MB))
+    env = machine.environment(DASK_GPUFLOW__BACKEND="auto", DASK_GPUFLOW__DRIVER_METER="False")
+    assert run(tmp_path, snakefile, "-j", "2", env=env) == 0
+    assert (tmp_path / "1.quiet").read_text() == "\n"
+    assert terminal_of(tmp_path).count("Rule quiet names no GPU and gets none") == 1
+    assert "PYTHONHASHSEED=6640" not in (tmp_path / "local").read_text()

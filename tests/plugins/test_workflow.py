@@ -51,6 +51,7 @@ SNAKEFILE = """
             "echo $CUDA_VISIBLE_DEVICES $MY_SECRET > {output:q}"
 
     rule flaky:
+        input: "plan.txt"  # Snakemake loses a job that it retries while a checkpoint ends.
         output: "flaky.txt"
         retries: 1
         log: "flaky.log"
