@@ -1,0 +1,3 @@
+workdir: results
+text: plain
+layers: [config.yaml]

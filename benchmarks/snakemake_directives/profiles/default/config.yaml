@@ -1,0 +1,5 @@
+set-threads:
+  python_script: 1
+set-resources:
+  environment:
+    disk_mb: 20

@@ -1,0 +1,1 @@
+echo "${snakemake_params[word]} ${snakemake[threads]}" > "${snakemake_output[0]}"
