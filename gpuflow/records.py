@@ -233,6 +233,11 @@ def known_members(text: str | None) -> Row:
     return {name: value for name, value in json_object(text).items() if value is not None}
 
 
+def has_overflowed(attempt: Row) -> bool:
+    """If so, its run time says nothing of its kind's."""
+    return isinstance(extra := attempt.get("extra"), dict) and bool(extra.get("overflow_bytes"))
+
+
 def command_line(arguments: object) -> str | None:
     """A recorded command as a shell would take it."""
     if not arguments or not isinstance(arguments, list):

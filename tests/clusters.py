@@ -57,7 +57,7 @@ def ask(client, question):
 
 
 def _open_leases(plugin):
-    assert plugin is not None and plugin.is_open, "gpuflow has detached"
+    assert plugin is not None and plugin.is_open and not plugin._has_failed, "gpuflow has detached"
     plugin.placement.ledger.validate()
     return len(plugin.placement.ledger.leases)
 

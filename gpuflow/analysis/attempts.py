@@ -22,6 +22,7 @@ _NUMBERS = (
     *("predicted_bytes", "final_lease_bytes", "peak_bytes"),
 )
 #: What a user may call a task by, the most specific first.
+_SIZES_IN_EXTRA = ("declared_bytes", "overflow_bytes")
 NAMING_COLUMNS = ("attempt_id", "key", "function", "kind")
 
 
@@ -53,16 +54,18 @@ class Attempts:
     peak_is_lower_bound: Mask
     #: From `extra`.
     declared_bytes: Floats
+    overflow_bytes: Floats
 
     @classmethod
     def load(cls, store: StorePath, run_id: str, also: Sequence[str] = ()) -> "Attempts":
         """`also` names the columns of `table`."""
 
         def reduce(rows: pa.Table) -> pa.Table:
-            # One pass finds the few rows that the other two need to look at.
-            rare = _where_matching(rows["extra"], '"(devices|declared_bytes)":')
-            declared = pc.struct_field(pc.extract_regex(rare, r'"declared_bytes": ?(?P<size>[0-9]+)'), "size")
-            rows = rows.append_column("declared_bytes", declared.cast(pa.float64()))
+            # One pass finds the few rows that the others need to look at.
+            rare = _where_matching(rows["extra"], '"(devices|declared_bytes|overflow_bytes)":')
+            for name in _SIZES_IN_EXTRA:
+                sizes = pc.struct_field(pc.extract_regex(rare, rf'"{name}": ?(?P<size>[0-9]+)'), "size")
+                rows = rows.append_column(name, sizes.cast(pa.float64()))
             rows = rows.append_column("several_devices", _where_matching(rare, '"devices":').dictionary_encode())
             return rows if "extra" in also else rows.drop_columns("extra")
 
@@ -71,7 +74,7 @@ class Attempts:
         table = pa.table({name: columns[name] for name in ("several_devices", *also)})
         labels = {name: Labels.of(columns.pop(name)) for name in _LABELS}
         labels["function"] = Labels(labels["function"].codes, [name or UNNAMED for name in labels["function"].names])
-        numbers = {name: floats(columns.pop(name)) for name in (*_NUMBERS, "declared_bytes")}
+        numbers = {name: floats(columns.pop(name)) for name in (*_NUMBERS, *_SIZES_IN_EXTRA)}
         values: dict[str, Any] = {**labels, **numbers}
         return cls(table, np.arange(len(table)), peak_is_lower_bound=flags(columns["peak_is_lower_bound"]), **values)
 

@@ -209,6 +209,9 @@ def _growth(attempt: Row) -> str | None:
         clauses.append(f"its lease grew to {format_size(attempt['final_lease_bytes'])}")
     if attempt["stalled_s"]:
         clauses.append(f"it stalled for {format_seconds(attempt['stalled_s'])} while it waited for more memory")
+    if isinstance(overflow_bytes := attempt["extra"].get("overflow_bytes"), int):
+        tier = "RAM" if attempt["backend"] == "cuda" else "a file"
+        clauses.append(f"{format_size(overflow_bytes)} overflowed to {tier}, since no room could be made")
     if attempt["overdrawn_bytes"]:
         clauses.append(f"it overdrew {format_size(attempt['overdrawn_bytes'])} that could not be refused")
     return f"As it ran, {', and '.join(clauses)}." if clauses else None

@@ -52,7 +52,13 @@ class Findings:
 
 def findings(run: RecordedRun, summary: RunSummary) -> Findings:
     failed = [*_ending(run), *_failures(run.attempts), *_restarts(run.attempts), *_low_predictions(summary)]
-    wasted = [*_idleness(summary), *_unused_leases(summary), *_lost_work(run), *_waiting(summary)]
+    wasted = [
+        *_overflows(run.attempts),
+        *_idleness(summary),
+        *_unused_leases(summary),
+        *_lost_work(run),
+        *_waiting(summary),
+    ]
     return Findings(
         failed,
         wasted or [Finding("Unknown.", "The records do not show how the devices were used.")],
@@ -97,6 +103,16 @@ def _restarts(attempts: Attempts) -> Iterator[Finding]:
         yield Finding(
             f"{counted(count, 'attempt')} of {functions} {_were(count, 'restarted')}.",
             quote=_commonest_error(restarted),
+        )
+
+
+def _overflows(attempts: Attempts) -> Iterator[Finding]:
+    if count := len(slowed := attempts[attempts.overflow_bytes > 0]):
+        functions = listed([str(name) for name in slowed.function.counts()])
+        most = format_size(slowed.overflow_bytes.max())
+        yield Finding(
+            f"{counted(count, 'attempt')} of {functions} overflowed, by up to {most}.",
+            "No room could be made on the device, so slower memory was used. Later runs start with larger leases.",
         )
 
 

@@ -9,7 +9,7 @@ from distributed import wait
 import gpuflow
 from benchmarks.holding import hold, mixed_sizes, most_held_bytes
 from tests.cluster.tasks import Secret, block, hold_mb, hold_secret, hold_until
-from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
+from tests.clusters import MB, TIMEOUT_S, ask, attached, gpuflow_command, host_client, results, rows, wait_until
 
 
 def test_mixed_tasks_share_a_device_and_never_overfill_it(client, store):
@@ -91,6 +91,9 @@ def test_a_deadlock_overflows_one_task_and_runs_none_twice(client, store, signal
     attempts = rows(store, function="scale")
     assert sorted(row["extra"].get("overflow_bytes", 0) for row in attempts) == [0, 60 * MB]
     assert [(row["status"], row["peak_bytes"] // MB) for row in attempts] == [("ok", 140)] * 2
+    assert "60 MB overflowed to a file" in " ".join(gpuflow_command("explain", "--store", store).stdout.split())
+    assert gpuflow_command("report", "--store", store, "-o", page := store.parent / "report.html").returncode == 0
+    assert "1 attempt of scale overflowed, by up to 60 MB" in page.read_text()
 
 
 def test_only_a_task_that_is_marked_so_is_restarted(client, store, signals):

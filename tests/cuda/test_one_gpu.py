@@ -262,6 +262,6 @@ def test_after_an_illegal_access_the_worker_is_replaced_and_the_suspects_rerun_a
         assert client.submit(work.hold, MB).result(TIMEOUT_S)
     for key, status in (("innocent", "ok"), ("culprit", "error")):
         first, second, *_ = sorted(rows(store, key=key), key=lambda row: row["attempt"])
-        assert first["status"] in ("restarted", "lost")
+        assert first["status"] in ("error", "lost")
         assert (second["status"], second["neighbours"]) == (status, [])
         assert second["worker"] != first["worker"]

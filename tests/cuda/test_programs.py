@@ -33,11 +33,11 @@ def command(folder, *arguments):
     return gpuflow.command([build_program(PROGRAM), folder, *arguments])
 
 
-def test_of_two_programs_that_block_each_other_one_is_started_again_and_sees_no_failure(one_worker, store, tmp_path):
+def test_of_two_programs_that_block_each_other_one_overflows_and_sees_no_failure(one_worker, store, tmp_path):
     machine, client = one_worker
     with attached(client, store):
         results(client.compute([command(tmp_path, *pair, 300, 500) for pair in ("ab", "ba")]))
-    assert sorted(row["status"] for row in rows(store)) == ["ok", "ok", "restarted"]
+    assert sorted(row["extra"].get("overflow_bytes", 0) for row in rows(store)) == [0, 500 * MB]
     assert {row["peak_bytes"] for row in rows(store, status="ok")} == {800 * MB}
     assert machine.refusals() == 0 and not (tmp_path / "saw a failure").exists()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpuflow.models.interference.concurrency import best_limit, level_of, own_concurrency
 from gpuflow.models.interference.model import TAKING_TURNS, InterferenceModel
 from gpuflow.models.interference.slowdowns import Slowdowns, observed_slowdowns
-from gpuflow.records import Features, Row
+from gpuflow.records import Features, Row, has_overflowed
 
 #: Shorter attempts say more about Python's thread switching than about the device.
 LEAST_MEASURABLE_S = 0.005
@@ -33,7 +33,8 @@ class _KindAttempts:
 
 
 def is_measurable(row: Row) -> bool:
-    return (row.get("duration_s") or 0) >= LEAST_MEASURABLE_S and row["status"] == "ok" and bool(row.get("concurrency"))
+    is_timed = (row.get("duration_s") or 0) >= LEAST_MEASURABLE_S and not has_overflowed(row)
+    return is_timed and row["status"] == "ok" and bool(row.get("concurrency"))
 
 
 class SharingLearner:

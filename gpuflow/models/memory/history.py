@@ -11,7 +11,7 @@ from gpuflow.models.features import clean
 from gpuflow.models.memory.forecaster import Forecaster, LowerBound, MemoryFit
 from gpuflow.models.memory.patterns import as_curve
 from gpuflow.models.memory.selection import LEAST_AFTER_FALL, LEAST_AFTER_RISE, LEAST_SHIFT, Example, ModelSelection
-from gpuflow.records import Features, Row
+from gpuflow.records import Features, Row, has_overflowed
 
 #: What is kept of a kind, which bounds the memory and the time of a fit: versions, and attempts of each.
 _MAX_VERSIONS, MAX_ATTEMPTS = 4, 512
@@ -59,6 +59,8 @@ def observations_of(rows: Iterable[Row]) -> list[Observation]:
             continue
         is_whole = status == "ok" and not row.get("peak_is_lower_bound")
         duration_s, usage = (row.get("duration_s"), row.get("usage")) if is_whole else (None, None)
+        if has_overflowed(row):
+            duration_s = usage = None
         features = row.get("features") or {}
         observations.append(Observation(features, peak_bytes, duration_s, usage, row.get("kind_version"), not is_whole))
     return observations
