@@ -7,11 +7,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from types import CodeType, FrameType
+from itertools import takewhile
+from types import CodeType
 
 from gpuflow.cluster.attempt import Attempt
 from gpuflow.cluster.compat.worker import DASK_WAITS
 from gpuflow.cluster.protocol import Observed
+from gpuflow.devices.stacks import stacks_of
 from gpuflow.placement import Activity
 
 #: A thread that uses less of a processor than this is quiet.
@@ -57,8 +59,7 @@ class Watch:
     _cpu_s: float = 0.0
     _quiet_s: float = 0.0
 
-    def look(self, attempt: Attempt, frames: dict[int, FrameType], patience_s: float) -> Activity:
-        """`frames` has the innermost frame of each thread."""
+    def look(self, attempt: Attempt, patience_s: float) -> Activity:
         if attempt.started_at is None:
             # A coroutine has no thread to look at, and may be waiting for anything.
             return Activity.IDLE if self._lasts(patience_s, 0.0, quiet=True) else Activity.BUSY
@@ -68,7 +69,7 @@ class Watch:
             cpu_s = time.clock_gettime(attempt.cpu_clock)
         except OSError:  # its thread has just ended
             return Activity.BUSY
-        doing = _doing(frames.get(attempt.thread_id))
+        doing = _doing(attempt.thread_id)
         quiet = None if doing is Activity.IDLE else doing is not Activity.BUSY
         is_lasting = self._lasts(patience_s, cpu_s, quiet=False if attempt.is_blocked else quiet)
         return doing if is_lasting else Activity.BUSY
@@ -85,16 +86,12 @@ class Watch:
         return self._quiet_s >= patience_s
 
 
-def _doing(frame: FrameType | None) -> Activity:
+def _doing(thread_id: int) -> Activity:
     """What the thread is doing if it is quiet. A call counts by the identity of its code, never by its name."""
     waits = _codes_of(tuple(name for name in _WAITS if _is_imported(name.partition(":")[0])))
-    found = []
-    while frame is not None and frame.f_code is not Attempt.__call__.__code__:
-        if frame.f_code in waits:
-            found.append(waits[frame.f_code])
-        frame = frame.f_back
+    own = takewhile(lambda code: code is not Attempt.__call__.__code__, stacks_of([thread_id])[thread_id])
     # One of Dask's waits may contain a wait for a future.
-    return max(found, default=Activity.IDLE)
+    return max((waits[code] for code in own if code in waits), default=Activity.IDLE)
 
 
 def _is_imported(name: str) -> bool:

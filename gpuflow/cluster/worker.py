@@ -4,11 +4,9 @@ import asyncio
 import contextvars
 import itertools
 import logging
-import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import ExitStack, suppress
-from types import FrameType
 from typing import Any, assert_never
 
 import psutil
@@ -403,7 +401,7 @@ class Agent:
 
     def _review(self) -> None:
         sample = self._sample()
-        self._watch_attempts(sys._current_frames() if self._attempts else {})
+        self._watch_attempts()
         self._report_ram()
         if self._may_have_cached and sample.held_bytes is not None and not self._has_users_beside_pools():
             self._may_have_cached = False
@@ -413,19 +411,18 @@ class Agent:
             self._events.append(sample)
         self._flush()
 
-    def _watch_attempts(self, frames: dict[int, FrameType]) -> None:
+    def _watch_attempts(self) -> None:
         for attempt in self._attempts.values():
             if (lease_id := attempt.terms.lease_id) is None:
                 continue
             if attempt.device_ids and (held_bytes := attempt.overdraft_bytes()):
                 self._events.append(protocol.Overdrew(lease_id, held_bytes))
             watch, meter = self._watches.setdefault(attempt, Watch()), attempt.meter
-            activity = watch.look(attempt, frames, self._settings.probe_patience_s)
+            activity = watch.look(attempt, self._settings.probe_patience_s)
             observed = protocol.Observed(lease_id, activity, meter.peak_bytes, meter.scope, meter.overflow_bytes)
             if observed != watch.reported or observed.overflow_bytes:
                 watch.reported = observed
                 self._events.append(observed)
-        frames.clear()  # this thread's own frame is among them, and a cycle would keep the tasks' arrays
 
     def _sample(self) -> Sample:
         reading, on_gpu = self._backend.read(), self._backend.device.backend == "cuda"

@@ -4,11 +4,14 @@ import ctypes
 import gc
 import sys
 import threading
-from collections.abc import Callable
-from types import FrameType
+import traceback
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from types import CodeType
 from typing import Protocol, TypeAlias
 
 from gpuflow.devices.contract import Aborted, Gate, LimitAction, Measurement, T
+from gpuflow.devices.stacks import stacks_of
 from gpuflow.records import MemoryScope
 
 #: Sums of it still fit the 64 bits of the meters in C.
@@ -99,7 +102,7 @@ class AccountMeter:
 
     @property
     def is_importing(self) -> bool:
-        return is_importing(sys._current_frames().get(self._thread))
+        return is_importing(stacks_of([self._thread])[self._thread])
 
     def set_limit(self, limit_bytes: int) -> int:
         return self._account.set_limit(limit_bytes)
@@ -159,7 +162,7 @@ class AccountMeter:
 
     def _at_limit(self, size_bytes: int, can_refuse: bool) -> LimitAction:
         # Whoever could grant the memory may need the module's import lock first.
-        if is_importing(sys._getframe()):
+        if is_importing(frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())):
             return LimitAction.OVERDRAW
         was_interruptible = self._is_interruptible
         try:
@@ -185,10 +188,7 @@ class AccountMeter:
         return LimitAction.RETRY if self._account.live_bytes + size_bytes < asked_bytes else action
 
 
-def is_importing(frame: FrameType | None) -> bool:
-    """Whether the task that this frame belongs to is inside an import."""
-    while frame is not None and frame.f_code is not AccountMeter.run.__code__:
-        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            return True
-        frame = frame.f_back
-    return False
+def is_importing(stack: Iterable[CodeType]) -> bool:
+    """Whether the task with this stack is inside an import."""
+    own = takewhile(lambda code: code is not AccountMeter.run.__code__, stack)
+    return any(code.co_filename == "<frozen importlib._bootstrap>" for code in own)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import threading
 import time
 import weakref
@@ -15,6 +14,7 @@ import gpuflow.devices._numpy_account as sampler
 from gpuflow.devices.metering import is_importing
 from gpuflow.devices.ram.attribution import Attribution, Change, Holder, Work
 from gpuflow.devices.residents import Residents
+from gpuflow.devices.stacks import stacks_of
 
 #: Less than this is the interpreter's own coming and going, and is charged to nobody.
 RESOLUTION_BYTES = 2 * 2**20
@@ -180,11 +180,10 @@ class RamAudit:
             return
         changes = sampler.take_changes()
         self._note_deaths()
-        frames = sys._current_frames()
+        stacks = stacks_of(tenant.ident for tenant in self._tenants.values())
         for tenant in self._tenants.values():
-            tenant.holder.is_importing = is_importing(frames.get(tenant.ident))
+            tenant.holder.is_importing = is_importing(stacks[tenant.ident])
             tenant.has_imported |= tenant.holder.is_importing
-        frames.clear()  # this thread's own frame is among them, and a cycle would keep the tasks' arrays
         for fields in changes:
             change = Change(*fields[:-1], map(Work._make, fields[-1]))
             self._attribution.note(change)
