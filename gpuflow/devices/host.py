@@ -29,7 +29,7 @@ from gpuflow.devices.walking import LARGE_OBJECT_BYTES, Remainder, arrays_in, li
 
 try:
     from gpuflow.devices._numpy_account import NumpyAccount
-    from gpuflow.devices.ram.audit import process_audit, release_free_ram, save_ram
+    from gpuflow.devices.ram.audit import process_audit, release_free_ram
     from gpuflow.devices.ram.meter import EXACT_METHOD, RamMeter
 except ImportError:
     NumpyAccount = None  # type: ignore[assignment, misc]
@@ -59,9 +59,7 @@ def exempt_thread_from_audit() -> None:
 
 
 class HostBackend:
-    def __init__(
-        self, worker_name: str, warn: Callable[[str], None], overflow_folder: str | None = None, saves_ram: bool = False
-    ) -> None:
+    def __init__(self, worker_name: str, warn: Callable[[str], None], overflow_folder: str | None = None) -> None:
         if NumpyAccount is None:
             warn(f"{NO_EXTENSION}; {BUILD_ADVICE}")
         self.arrays: ModuleType = np
@@ -83,8 +81,6 @@ class HostBackend:
         self._unmetered_bytes_in = partial(_unmetered_bytes_in, self._handler_name)
         if NumpyAccount is not None:
             process_audit().follow(self._residents)
-            if saves_ram:
-                save_ram()
         self.exempt_thread()
 
     def meter(self, limit_bytes: int | None, gate: Gate, *, has_slot: bool = False, kind: str = "") -> Meter:

@@ -23,13 +23,11 @@ def open_backend(
     driver_meter: bool = True,
     pool_limit_bytes: int | None = None,
     overflow_folder: str | None = None,
-    saves_ram: bool = False,
 ) -> Backend:
     """Open "cuda", "host", or for "auto" whichever this process has been given.
 
     `pool_limit_bytes` is the maximum size of the process's RMM pool, which RMM itself does not tell. The host back
-    end's overflow goes to a file in `overflow_folder`, by default the system's temporary folder. With
-    `saves_ram`, as under a stated capacity, it gives up some speed for a smaller footprint.
+    end's overflow goes to a file in `overflow_folder`, by default the system's temporary folder.
     """
     nvml_error = None
     try:
@@ -41,7 +39,7 @@ def open_backend(
             raise DeviceError(f"the cuda back end needs a GPU, and none is visible; {HOST_ADVICE}")
         from gpuflow.devices.host import HostBackend
 
-        return HostBackend(worker_name, warn, overflow_folder, saves_ram)
+        return HostBackend(worker_name, warn, overflow_folder)
     try:
         start_cuda()
     except DeviceError as error:

@@ -74,6 +74,14 @@ def test_a_task_that_churns_is_not_charged_for_its_steady_neighbour(process):
     assert (held_mib(process), process.tasks[1].recent_peak_bytes) == ([0, 50], 10 * MIB)
 
 
+@pytest.mark.parametrize(("result_mib", "expected"), [(0, [0, 20]), (20, [20, 0])])
+def test_a_rise_that_an_ending_tasks_fall_hid_is_made_good(process, result_mib, expected):
+    process.note(Change(0, 50 * MIB, work=[writes(1, 50)]))
+    process.note(Change(1, -30 * MIB, work=[runs(1), writes(2, 20)]))
+    process.settle(process.tasks[1], 1.001, result_mib * MIB)
+    assert held_mib(process) == expected
+
+
 def test_a_fall_at_a_tasks_end_or_a_results_death_is_not_its_neighbours(process):
     process.note(Change(0, 50 * MIB, work=[writes(1, 50)]))
     process.note(Change(1, 30 * MIB, work=[writes(2, 30)]))

@@ -179,9 +179,8 @@ def test_lapacks_copies_are_added_to_numpys_arrays(ram):
     assert found.peak_method == SAMPLED and 3 * given.nbytes < found.peak_bytes < 5 * given.nbytes
 
 
-@pytest.mark.parametrize("saves_ram", [False, True])
-def test_arrows_readers_are_charged_every_time(ram, tmp_path, saves_ram):
-    ram.open(saves_ram=saves_ram)
+def test_arrows_readers_are_charged_every_time(ram, tmp_path):
+    ram.open()
     pq.write_table(pa.table({name: np.random.default_rng(0).random(MB) for name in "abcde"}), tmp_path / "table")
     for _ in range(3):
         table, found = measured(ram, lambda: pq.read_table(tmp_path / "table"), kind="read")

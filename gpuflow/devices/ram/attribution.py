@@ -5,7 +5,7 @@ in the thread that first writes it, and leaves by a thread that runs.
 """
 
 import mmap
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _BUSY_BYTES = 2**18
 #: No thread clears pages faster.
 _MOST_BYTES_PER_S = 20e9
 #: A task frees its memory within this time of its end.
-_LAST_MOMENTS_S = 0.1
+_LAST_MOMENTS_S = 0.25
 
 
 class Work(NamedTuple):
@@ -59,8 +59,8 @@ class Holder:
     is_importing: bool = False
     #: A task of its kind has run before, and took nothing.
     is_trusted: bool = False
-    #: The falls that were put down to another while it ran too: when, to whom, and how much.
-    doubts: list[tuple[float, "Holder", int]] = field(default_factory=list)
+    #: What another was not charged, or no longer, though this one may have freed it: when, to whom, and how much.
+    doubts: deque[tuple[float, "Holder", int]] = field(default_factory=deque)
 
 
 class Attribution:
@@ -99,14 +99,19 @@ class Attribution:
             gain_bytes, spike_bytes = gains[holder] // len(takers), spikes[holder] // len(takers)
             for taker in takers:
                 _gain(taker, gain_bytes, spike_bytes, change.at_s, by_helpers=holder is helpers)
+        runners = {self.tasks.get(each.thread_id, self.worker) for each in work if each.cpu_s > 0}
+        for task in self.tasks.values():
+            # Its faults brought more than the process has gained, so somebody freed the rest.
+            if not task.is_importing and (lost_bytes := int(evidence.get(task, 0)) - gains[task]) >= _BUSY_BYTES:
+                self._doubt(runners, task, lost_bytes, change.at_s)
         if change.size_bytes < 0:
-            self._fall(-change.size_bytes, change.at_s, work, evidence)
+            self._fall(-change.size_bytes, change.at_s, work, runners, evidence)
 
-    def settle(self, holder: Holder, at_s: float) -> None:
-        """A task that has just ended is likelier to have freed memory than the one that was thought to."""
+    def settle(self, holder: Holder, at_s: float, result_bytes: int = 0) -> None:
+        """An ended task that seems to hold more than its result has freed what another was thought to."""
         for doubted_at_s, other, size_bytes in reversed(holder.doubts):
             if at_s - doubted_at_s <= _LAST_MOMENTS_S:
-                size_bytes = min(size_bytes, holder.held_bytes)
+                size_bytes = min(size_bytes, max(holder.held_bytes - result_bytes, 0))
                 holder.held_bytes -= size_bytes
                 other.held_bytes += size_bytes
                 other.recent_peak_bytes = max(other.recent_peak_bytes, other.held_bytes)
@@ -126,13 +131,14 @@ class Attribution:
         best = min(ranks.values(), default=None)
         return [task for task, rank in ranks.items() if rank == best] or [self.worker]
 
-    def _fall(self, size_bytes: int, at_s: float, work: list[Work], evidence: Mapping[Holder, float]) -> None:
+    def _fall(
+        self, size_bytes: int, at_s: float, work: list[Work], runners: set[Holder], evidence: Mapping[Holder, float]
+    ) -> None:
         """Of those that ran, the last to have gained gives first, unless it is still gaining."""
         expected_bytes = min(size_bytes, self.dying_bytes)
         self.dying_bytes -= expected_bytes
         self.worker.held_bytes = max(self.worker.held_bytes - expected_bytes, 0)
         size_bytes -= expected_bytes
-        runners = {self.tasks.get(each.thread_id, self.worker) for each in work if each.cpu_s > 0}
         asleep = {self.tasks.get(each.thread_id) for each in work if each.is_asleep} - runners
         leftovers = set(self.leftovers.values())
 
@@ -145,9 +151,13 @@ class Attribution:
             if (taken_bytes := min(size_bytes, holder.held_bytes)) > 0:
                 holder.held_bytes -= taken_bytes
                 size_bytes -= taken_bytes
-                for other in runners - {holder, self.worker}:
-                    recent = [doubt for doubt in other.doubts if at_s - doubt[0] <= _LAST_MOMENTS_S]
-                    other.doubts = [*recent, (at_s, holder, taken_bytes)]
+                self._doubt(runners, holder, taken_bytes, at_s)
+
+    def _doubt(self, runners: set[Holder], holder: Holder, size_bytes: int, at_s: float) -> None:
+        for other in runners - {holder, self.worker}:
+            while other.doubts and at_s - other.doubts[0][0] > _LAST_MOMENTS_S:
+                other.doubts.popleft()
+            other.doubts.append((at_s, holder, size_bytes))
 
 
 def _add(weights: dict[Holder, float], holder: Holder, size_bytes: float) -> None:

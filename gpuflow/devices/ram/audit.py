@@ -24,8 +24,6 @@ _BRIEF_S = 0.001
 _COLLECTING_SHARE = 0.1
 #: What the threads with these names take is the worker's, or a script's.
 _OWN_THREADS = ("MainThread", "gpuflow-", "Dask-Offload", "Dask-Actor", "IO loop", "Profile")
-#: Some of Arrow's C++ draws on it whichever pool is set.
-_ARROWS_OWN_POOL = pa.default_memory_pool()
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +38,7 @@ class Tenant:
     ident: int = 0
     thread_id: int = 0
     began_s: float = 0.0
+    ended_s: float = 0.0
     #: What earlier tasks left in an allocator, where it may draw on it unseen.
     inherited_bytes: int = 0
     #: The most that the audit has charged to it, and the most of that and the metered together.
@@ -106,22 +105,26 @@ class RamAudit:
 
     def end(self, tenant: Tenant) -> None:
         """In the task's thread. Its holder then has what it has left behind, its result included."""
-        holder, elapsed_s = tenant.holder, time.monotonic() - tenant.began_s
-        if must_sample := elapsed_s >= _BRIEF_S or holder.held_bytes:
+        holder, tenant.ended_s = tenant.holder, time.monotonic()
+        if must_sample := tenant.ended_s - tenant.began_s >= _BRIEF_S or holder.held_bytes:
             sampler.sample()
         with self._lock:
             try:
                 if must_sample:
                     self._catch_up()
-                    self._attribution.settle(holder, time.monotonic())
                     if holder.held_bytes >= RESOLUTION_BYTES:
                         self._release()
-                        self._attribution.settle(holder, time.monotonic())
                     self._note_peak(tenant)
             finally:
                 self._tenants.pop(tenant.thread_id, None)
                 self._attribution.tasks.pop(tenant.thread_id, None)
                 sampler.end_task()
+
+    def leftover_bytes(self, tenant: Tenant, result_bytes: int) -> int:
+        """What an ended task has left behind beside its result."""
+        with self._lock:
+            self._attribution.settle(tenant.holder, tenant.ended_s, result_bytes)
+            return max(tenant.holder.held_bytes - result_bytes, 0)
 
     def account_for(self, tenant: Tenant, leftover_bytes: int, *, is_charged: bool) -> None:
         """Of what an ended task holds, `leftover_bytes` are not its result's. It `is_charged` unless it took little."""
@@ -129,18 +132,19 @@ class RamAudit:
             record = self._kinds.get(tenant.kind) or self._kinds.setdefault(tenant.kind, _KindRecord())
             record.is_trusted = not (is_charged or record.most_gain_bytes)
             holder, attribution = tenant.holder, self._attribution
-            attribution.worker.held_bytes += holder.held_bytes - leftover_bytes
-            if not is_charged:
-                return
-            record.most_gain_bytes = max(record.most_gain_bytes, tenant.most_bytes - tenant.inherited_bytes)
-            if leftover_bytes >= RESOLUTION_BYTES:
+            # An allocator that keeps what is freed keeps nearly all of it.
+            is_kept = is_charged and 2 * leftover_bytes > tenant.most_bytes
+            attribution.worker.held_bytes += holder.held_bytes - (leftover_bytes if is_kept else 0)
+            if is_charged:
+                record.most_gain_bytes = max(record.most_gain_bytes, tenant.most_bytes - tenant.inherited_bytes)
+            if is_kept:
                 leftover = attribution.leftovers.setdefault(tenant.kind, Holder())
                 leftover.held_bytes += leftover_bytes
                 leftover.gained_at_s = time.monotonic()
                 # What its own thread leaves once is a cache or a model that has been loaded, and no allocator's.
                 record.leaving_count += 2 if holder.helper_gain_bytes > holder.own_gain_bytes else 1
-        if leftover_bytes >= RESOLUTION_BYTES:
-            self._collect_garbage(time.monotonic() - tenant.began_s)
+        if is_kept:
+            self._collect_garbage(tenant.ended_s - tenant.began_s)
 
     def _release(self) -> None:
         """A task that reused what an allocator keeps would seem to take nothing."""
@@ -207,18 +211,8 @@ class RamAudit:
 
 def release_free_ram() -> None:
     """Have the allocators that can be asked give back what is free."""
-    for pool in (_ARROWS_OWN_POOL, pa.default_memory_pool()):
-        pool.release_unused()
+    pa.default_memory_pool().release_unused()
     sampler.trim_heap()
-
-
-def save_ram() -> None:
-    """Have Arrow draw on malloc, unless its user has chosen a pool.
-
-    Its own pool is faster, but keeps so much that reading a table takes three times the table's size.
-    """
-    if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
-        pa.set_memory_pool(pa.system_memory_pool())
 
 
 _audits: list[RamAudit] = []

@@ -77,7 +77,7 @@ class RamMeter(AccountMeter):
         leftover_bytes = self._tenant.holder.held_bytes
         if leftover_bytes >= RESOLUTION_BYTES / 2:
             result_bytes, may_hide_more = self._unmetered_bytes_in(result)
-            leftover_bytes = max(leftover_bytes - result_bytes, 0)
+            leftover_bytes = self._audit.leftover_bytes(self._tenant, result_bytes)
             if may_hide_more:
                 self._hidden_result_bytes, leftover_bytes = self._beyond_noise(leftover_bytes), 0
             elif leftover_bytes <= _WORK_AREA_SHARE * self._account.peak_bytes:
