@@ -81,7 +81,7 @@ class Attempt:
         self.queued_at = time.time()
         limit_bytes, gate = terms.limit_bytes, self._wait_for_room
         self.program = backend.program_meter(limit_bytes, gate, terms.device_ids) if terms.external else None
-        self.meter: Meter = self.program or backend.meter(limit_bytes, gate, has_slot=terms.has_slot)
+        self.meter: Meter = self.program or backend.meter(limit_bytes, gate, has_slot=terms.has_slot, kind=terms.kind)
         self.backend = backend.device.backend
         self.arrays = backend.arrays
         self.device_ids = tuple(terms.device_ids)
@@ -108,6 +108,7 @@ class Attempt:
         self.input_files: list[Row] | None = None
         self.output_files: list[Row] | None = None
         self.host_peak_bytes: int | None = None
+        self.hidden_result_bytes = 0
         self.extra: dict[str, Any] = {}
 
         #: Guards the limit and `_answer` between the thread that waits for room and the loop.
@@ -325,6 +326,9 @@ class Attempt:
             self.extra["unmetered_bytes"] = measured.unmetered_bytes
         if measured.overflow_bytes:
             self.extra["overflow_bytes"] = self.extra.get("overflow_bytes", 0) + measured.overflow_bytes
+        if measured.audited_bytes is not None:
+            self.extra["audited_bytes"] = measured.audited_bytes
+        self.hidden_result_bytes = measured.hidden_result_bytes
         if measured.is_per_process:
             self.extra["opaque"] = True
         was_cut_short = not has_returned and measured.peak_bytes is not None

@@ -70,7 +70,8 @@ class DeviceMonitor:
         state.sample, state.worker.host_room_bytes = sample, sample.host_room_bytes
         self._measure(state)
         if state.worker is device.workers[0]:
-            row = {**self._memory_of(device), "time": sample.at, "extra": sample.extra or None}
+            extra = {**(sample.extra or {}), **self._ram_of(device)}
+            row = {**self._memory_of(device), "time": sample.at, "extra": extra or None}
             row.update(power_w=sample.power_w, utilisation=sample.utilisation)
             self._recorder.sample(row, sample.energy_j)
             if row.get("energy_j") is not None:
@@ -117,6 +118,16 @@ class DeviceMonitor:
             "power_w": self.on(device)[0].sample.power_w,
             "energy_j": self._energy_j.get(device.id),
         }
+
+    def _ram_of(self, device: Device) -> dict[str, Any]:
+        samples = {state.worker.id: state.sample for state in self.on(device) if state.sample.rss_bytes is not None}
+        ram: dict[str, Any] = {}
+        if samples:
+            ram["rss_bytes"] = sum(sample.rss_bytes or 0 for sample in samples.values())
+            ram["peak_rss_bytes"] = sum(sample.peak_rss_bytes or 0 for sample in samples.values())
+        if len(samples) > 1:
+            ram["worker_rss_bytes"] = {address: sample.rss_bytes for address, sample in samples.items()}
+        return ram
 
     def _memory_of(self, device: Device) -> dict[str, Any]:
         resident_bytes = sum(worker.resident_bytes for worker in device.workers)

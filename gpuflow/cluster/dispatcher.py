@@ -263,6 +263,7 @@ class Dispatcher:
             device_ids=device_ids,
             has_slot=lease.has_slot,
             external=task.external,
+            kind=task.kind,
             is_retried_by_owner=task.description.is_retried_by_owner,
             is_exclusive=lease.is_exclusive and not lease.is_probe,
             overflowing_inputs=tuple(task.inputs.keys() - lease.worker.resident_keys) if lease.inputs_overflow else (),

@@ -44,6 +44,7 @@ class GrantLease(NamedTuple):
     is_exclusive: bool = False
     #: The device has no room for these, so it reads them from the next tier.
     overflowing_inputs: tuple[Hashable, ...] = ()
+    kind: str = ""
 
 
 class GrowLease(NamedTuple):
@@ -134,6 +135,9 @@ class Sample(NamedTuple):
     utilisation: float | None = None
     energy_j: float | None = None
     extra: dict[str, float] | None = None
+    #: The worker's process's resident memory without mapped files: now, and at its most since the last sample.
+    rss_bytes: int | None = None
+    peak_rss_bytes: int | None = None
 
 
 class Joined(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from distributed import Worker
 
 from gpuflow.cluster.compat.spill import SpillHook
-from gpuflow.devices import Backend, Effort
+from gpuflow.devices import Backend, Effort, Entry
 from gpuflow.devices.walking import arrays_in
 from gpuflow.placement import Spillable
 
@@ -26,9 +26,9 @@ class StoredResults:
         warn: Callable[[str], None],
     ) -> None:
         self._backend, self._on_change, self._warn = backend, on_change, warn
-        self._on_device: set[Hashable] = set()
-        #: Results that seem to hold device memory, though none can be found in them.
-        self._guessed: set[Hashable] = set()
+        self._on_device: dict[Hashable, Entry] = {}
+        #: Results that seem to hold device memory that cannot be found in them, with the part that no meter counts.
+        self._guessed: dict[Hashable, int] = {}
         #: Since the last report: whether each key is now on the device.
         self._moves: dict[Hashable, bool] = {}
         self._hook = SpillHook(
@@ -45,31 +45,32 @@ class StoredResults:
     def close(self) -> None:
         self._hook.remove()
 
-    def note_result(self, key: Hashable, value: object, retained_bytes: int) -> tuple[int, bool]:
+    def note_result(self, key: Hashable, value: object, retained_bytes: int, hidden_bytes: int) -> tuple[int, bool]:
         """Returns the result's device bytes, and whether they are a guess.
 
-        What the task left allocated stands in for an object that hides them.
+        What the task left allocated stands in for an object that hides them: in a meter's blocks, and outside.
         """
-        size_bytes = self._backend.adopt(value)
-        if is_guess := bool(retained_bytes and not size_bytes and _can_hide_arrays(value)):
-            size_bytes = retained_bytes
-            self._guessed.add(key)
+        size_bytes = self._backend.adopt(value, entry := Entry(hidden_bytes))
+        if is_guess := bool(hidden_bytes or (retained_bytes and not size_bytes and _can_hide_arrays(value))):
+            size_bytes = size_bytes or retained_bytes
+            self._guessed[key] = hidden_bytes
         if size_bytes:
-            self._note_arrived(key)
+            self._note_arrived(key, entry)
         return size_bytes, is_guess
 
     def note_received(self, key: Hashable) -> None:
-        if key not in self._on_device and key in self._hook.resident and self._backend.adopt(self._hook.resident[key]):
-            self._note_arrived(key)
+        is_new = key not in self._on_device and key in self._hook.resident
+        if is_new and self._backend.adopt(self._hook.resident[key], entry := Entry()):
+            self._note_arrived(key, entry)
             self._on_change()
 
     def note_gone(self, key: Hashable) -> None:
-        self._guessed.discard(key)
+        self._guessed.pop(key, None)
         self._note_left(key)
 
     def _note_left(self, key: Hashable) -> None:
         if key in self._on_device:
-            self._on_device.remove(key)
+            del self._on_device[key]
             self._moves[key] = False
             self._on_change()
 
@@ -120,12 +121,13 @@ class StoredResults:
 
     def _note_unspilled(self, key: Hashable, value: object) -> None:
         # Dask leaves a value above its own threshold spilled, and lends out a copy.
-        if (self._backend.adopt(value) or key in self._guessed) and key in self._hook.resident:
-            self._note_arrived(key)
+        entry = Entry(self._guessed.get(key, 0))
+        if (self._backend.adopt(value, entry) or key in self._guessed) and key in self._hook.resident:
+            self._note_arrived(key, entry)
         self._on_change()
 
-    def _note_arrived(self, key: Hashable) -> None:
-        self._on_device.add(key)
+    def _note_arrived(self, key: Hashable, entry: Entry) -> None:
+        self._on_device[key] = entry
         self._moves[key] = True
 
 

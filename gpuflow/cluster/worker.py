@@ -32,6 +32,7 @@ from gpuflow.cluster.protocol import GrantLease, LeaseOrder, Order, Outcome, Sam
 from gpuflow.cluster.results import StoredResults
 from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
 from gpuflow.devices.node import node_limits, ram_used_bytes
+from gpuflow.devices.ram.process import read_process_ram
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Spillable
 from gpuflow.records import MemoryScope, Status
@@ -128,10 +129,9 @@ class Agent:
         )
         undo.callback(self._backend.close)
         device = self._backend.device
-        if device.backend == "cuda":
-            # Results are received and unspilled in these threads, while tasks run.
-            self._backend.exempt_thread()
-            run_in_helper_threads(worker, self._backend.exempt_thread)
+        # Results are received and unspilled in these threads, while tasks run.
+        self._backend.exempt_thread()
+        run_in_helper_threads(worker, self._backend.exempt_thread)
         is_bounded = device.backend == "cuda" or settings.capacity_of(device.device_id) is not None
         self._stored = StoredResults(
             worker,
@@ -256,7 +256,16 @@ class Agent:
         description = describe(ts.run_spec, {dependency.key: dependency.nbytes or 0 for dependency in ts.dependencies})
         device_ids = () if description.devices == 0 else (self._backend.device.device_id,)
         has_slot = not self._attempts and not description.external
-        return GrantLease(ts.key, None, None, description.paths, device_ids, has_slot, description.external)
+        return GrantLease(
+            ts.key,
+            None,
+            None,
+            description.paths,
+            device_ids,
+            has_slot,
+            description.external,
+            kind=description.kind.name,
+        )
 
     def _could_not_unspill(self, ts: Any, attempt: Attempt, event: Any) -> bool:
         text = self._hook.error_text(event)
@@ -277,7 +286,9 @@ class Agent:
         if attempt.meter.overflow_bytes:
             self._overflowed.add(attempt.terms.key)
         outcome = attempt.outcome("ok", has_returned=True)
-        device_bytes, is_guess = self._stored.note_result(attempt.terms.key, event.value, retained_bytes)
+        device_bytes, is_guess = self._stored.note_result(
+            attempt.terms.key, event.value, retained_bytes, attempt.hidden_result_bytes
+        )
         self._finished.add(attempt.terms.key)
         result = protocol.ResultSize(device_bytes, summarize(event.value, event.nbytes), is_guess)
         return outcome._replace(output_bytes=event.nbytes, result=result)
@@ -438,6 +449,7 @@ class Agent:
             reading.utilisation,
             reading.energy_j,
             reading.extra,
+            *(read_process_ram() or ()),
         )
 
     def _host_room_bytes(self) -> int | None:

@@ -196,9 +196,9 @@ def _is_found_by_audit(row: Row) -> bool:
 
 
 def _is_unaudited(row: Row) -> bool:
-    """Its RAM is only what NumPy allocated, and may be a false zero."""
+    """Its RAM is only what NumPy allocated, and may be a false zero. A program's was always measured whole."""
     is_of_numpy = row.get("peak_method") == "numpy_allocator" or row.get("host_peak_bytes") is not None
-    return is_of_numpy and "audited_bytes" not in row["extra"]
+    return is_of_numpy and row["extra"].keys().isdisjoint(("audited_bytes", "command"))
 
 
 def _ram_observations_of(rows: Iterable[Row]) -> list[Observation]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuflow.errors import GpuflowError
 from gpuflow.placement.events import Decision, Fail, Grant
 from gpuflow.placement.filters import Filters, allocations, could_hold, open_workers, refusal, too_large, ways_out
-from gpuflow.placement.leases import LeaseSizer, probe_bytes
+from gpuflow.placement.leases import LeaseSizer, probe_bytes, takes_unmetered_ram
 from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, WorkerIndex
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
 from gpuflow.placement.scoring import Scoring
@@ -232,6 +232,8 @@ class Admission:
             least_bytes = max(task.floor_bytes, lease.overhead_bytes)
             if lease.is_sampled and lease.estimate and prospect is Prospect.HELD:
                 least_bytes = max(least_bytes, lease.estimate.likely_bytes)
+            elif prospect is Prospect.HELD and takes_unmetered_ram(lease):
+                least_bytes = max(least_bytes, lease.size_bytes)
             if least_bytes + incoming_bytes <= room_bytes or (worker.device.soft and prospect is Prospect.EXHAUSTED):
                 size_bytes = max(least_bytes, min(lease.size_bytes, room_bytes - incoming_bytes))
                 self._grant(replace(lease, size_bytes=size_bytes, pattern=None), other_devices)
@@ -325,7 +327,7 @@ class Admission:
             del self._reservations[device]
         elif reservation is not None:
             reservation.note_backfill(task, size_bytes + incoming_bytes, lease.duration_s, now_s)
-        unknown = lease.estimate is None and lease.uses_device
+        unknown = lease.is_of_unknown_kind and lease.uses_device
         is_probe = unknown and device.probe_of(task.kind) is None
         available_bytes = worker.room_bytes - incoming_bytes
         if lease.is_exclusive and (lease.is_sampled or task.external):

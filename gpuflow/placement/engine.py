@@ -129,7 +129,7 @@ class Placement:
         self.ledger.start(lease, now_s)
         if lease.pattern:
             self._trimmer.look_at(lease, now_s)
-        if lease.is_probe and lease.is_sampled:
+        if lease.is_probe and lease.is_sampled and lease.estimate is None:
             self._sampled_probes[lease.id] = lease
 
     def blocked(self, lease: Lease, held_bytes: int, wanted_bytes: int, now_s: float) -> None:

@@ -74,7 +74,7 @@ class Filters:
         need_bytes = lease.size_bytes + (worker.incoming_bytes_for(task) if task.inputs else 0)
         if worker.active_count >= worker.threads and not self._may_queue(lease, need_bytes):
             return "threads"
-        if lease.estimate is None and task.declared_bytes is None and lease.uses_device:
+        if lease.is_of_unknown_kind and task.declared_bytes is None and lease.uses_device:
             probe = device.probe_of(task.kind)
             if probe and not probe.gives_way(self._policy, now_s):
                 return "probe"

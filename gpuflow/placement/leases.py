@@ -76,16 +76,19 @@ class LeaseSizer:
         )
         # A kind is taken to need the device, and its process's slot, until it is known not to.
         may_be_per_process = estimate is None or estimate.is_per_process
-        uses_device = bool(size_bytes or task.inputs or task.external or may_be_per_process or is_exclusive)
+        is_unknown = estimate is None or estimate.needs_probe
+        uses_device = bool(
+            size_bytes or task.inputs or task.external or may_be_per_process or is_unknown or is_exclusive
+        )
         has_slot = may_be_per_process and device.backend == "cuda" and not task.external
-        if estimate is None:
+        if is_unknown:
             probe = device.probe_of(task.kind)
-            if probe and probe.scope is MemoryScope.THREAD and probe.gives_way(self._policy, now_s):
+            if not estimate and probe and probe.scope is MemoryScope.THREAD and probe.gives_way(self._policy, now_s):
                 has_slot = False
             if probe and task.declared_bytes is None:
                 margin = 1 if probe.scope is MemoryScope.THREAD else PROBE_MARGIN
                 size_bytes = max(size_bytes, int(margin * (probe.seen_bytes or 0)) + overhead_bytes)
-            elif task.declared_bytes is None and self._probes_alone(task, device, now_s):
+            elif estimate is None and task.declared_bytes is None and self._probes_alone(task, device, now_s):
                 is_exclusive = True
         return Lease(
             task, worker, size_bytes, estimate, uses_device, is_exclusive, is_sampled, has_slot, pattern, overhead_bytes
@@ -109,7 +112,13 @@ class LeaseSizer:
             size = task.declared_bytes
         elif estimate is None:
             size = 0
-        elif is_sampled or task.external or not estimate.upper_bytes or self._is_long(task, estimate):
+        elif (
+            is_sampled
+            or estimate.is_sampled
+            or task.external
+            or not estimate.upper_bytes
+            or self._is_long(task, estimate)
+        ):
             size = estimate.upper_bytes
         elif estimate.pattern and retry is None and safety_margin < 1 and _pattern_pays(estimate, device):
             pattern = estimate.pattern
@@ -162,6 +171,15 @@ def _pattern_pays(estimate: Estimate, device: Device) -> bool:
     for from_s, level_bytes in reversed(estimate.pattern):
         byte_seconds, until_s = byte_seconds + level_bytes * max(0.0, until_s - from_s), min(until_s, from_s)
     return byte_seconds <= _PATTERN_WORTH * duration_s * max(level for _, level in estimate.pattern)
+
+
+def takes_unmetered_ram(lease: Lease) -> bool:
+    """Whether a smaller lease would not hold its task to less, by its kind's history or by what its probe shows."""
+    device = lease.worker.device
+    if lease.estimate and lease.estimate.is_sampled:
+        return True
+    probe = device.probe_of(lease.task.kind) if device.backend == "host" and lease.is_of_unknown_kind else None
+    return probe is not None and probe.scope is MemoryScope.UNKNOWN and not lease.task.external
 
 
 def probe_bytes(device: Device) -> int:

@@ -412,6 +412,10 @@ class Lease:
         return self.estimate.duration_s if self.estimate else None
 
     @property
+    def is_of_unknown_kind(self) -> bool:
+        return self.estimate is None or self.estimate.needs_probe
+
+    @property
     def missing_bytes(self) -> int:
         """What a blocked lease must grow by."""
         assert self.wanted_bytes is not None
