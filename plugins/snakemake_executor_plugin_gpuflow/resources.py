@@ -39,7 +39,7 @@ def request_of(job: Any, members: Sequence[Any]) -> Request:
     threads = max(job.threads, *map(_cores, members)) or None
     ram_bytes = max(_number(job, "mem_mb") or 0, *map(_ram_mb, members)) * _MB or None
     if not users:
-        return Request(0, None in counts, None, threads, ram_bytes)
+        return Request(None if None in counts else 0, None in counts, None, threads, ram_bytes)
     gpus = max(filter(None, counts))
     is_whole = gpus > 1 or any(_number(member, "gpu_exclusive") for member in users)
     size_mb = _number(job, "gpu_mem_mb") if all(_number(member, "gpu_mem_mb") for member in users) else None

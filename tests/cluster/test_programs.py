@@ -10,6 +10,7 @@ import pytest
 
 import gpuflow
 from gpuflow.cluster.requests import snapshot_of_run
+from gpuflow.devices.node import node_limits
 from gpuflow.errors import ClusterError, InputError
 from tests.clusters import TIMEOUT_S, attached, gpuflow_command, host_client, results, rows, wait_until
 from tests.programs import MB, noted_processes, python, stubborn_family, wait_until_gone, write_examples
@@ -113,6 +114,15 @@ def test_learned_programs_share_a_device(tmp_path):
         compute(client, gpuflow.command(["sh", script, tmp_path]))
         results(client.compute([gpuflow.command(["sh", script, meeting]) for _ in range(3)]))
     assert sorted(len(row["neighbours"]) for row in rows(tmp_path / "store")) == [0, 2, 2, 2]
+
+
+def test_programs_that_declare_all_cores_run_one_at_a_time_on_the_nodes(client, tmp_path):
+    argv = ["sh", "-c", "echo $OMP_NUM_THREADS; sleep 0.3"]
+    with attached(client, tmp_path):
+        done = results(client.compute([gpuflow.command(argv, devices=0, threads=10_000) for _ in range(2)]))
+    first, second = sorted(rows(tmp_path), key=lambda row: row["started_at"])
+    assert first["ended_at"] <= second["started_at"]
+    assert [int(each.stdout) for each in done] == [node_limits().cores] * 2
 
 
 @pytest.mark.parametrize("mode", ["place", "record"])

@@ -51,6 +51,7 @@ def test_a_job_that_sharing_crowded_out_runs_again_without_retries(tmp_path):
 
         rule neighbour:
             output: "neighbour.txt"
+            threads: 0  # The two must meet, even on one core.
             resources: gpu=1, gpu_mem_mb=300
             shell: "touch began; until [ -e tried ]; do sleep 0.05; done; touch {output}"
     """

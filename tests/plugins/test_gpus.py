@@ -11,7 +11,7 @@ from tests.programs import MB, gpu_holder
 
 SNAKEFILE = f"""
     rule all:
-        input: "share", "whole", "two", "none"
+        input: "share", "whole", "two", "none", "unsaid"
 
     rule share:
         output: "share"
@@ -27,6 +27,10 @@ SNAKEFILE = f"""
         output: "two"
         resources: gpu=2
         shell: "printenv CUDA_VISIBLE_DEVICES > {{output}}"
+
+    rule unsaid:
+        output: "unsaid"
+        shell: {shlex.join(gpu_holder(200 * MB)) + "; printenv CUDA_VISIBLE_DEVICES > {output}"!r}
 
     rule none:
         output: "none"
@@ -47,6 +51,8 @@ def test_each_rule_gets_the_gpus_that_it_asks_for(tmp_path):
     assert rows["share"]["peak_method"] == "driver_meter" and rows["share"]["peak_bytes"] == pytest.approx(
         300 * MB, rel=0.01
     )
+    assert (seen["unsaid"], rows["unsaid"]["first_lease_bytes"]) == (rows["unsaid"]["device_id"], 0)
+    assert rows["unsaid"]["peak_bytes"] == pytest.approx(200 * MB, rel=0.01)
     assert not rows["whole"]["neighbours"] and not rows["two"]["neighbours"]
 
 

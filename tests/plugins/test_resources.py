@@ -60,7 +60,7 @@ def test_cores_and_ram(one, threads, ram_bytes):
 
 @pytest.mark.parametrize(
     ("members", "devices", "may_need_none"),
-    [([job(gpu=0), job(gpu=0)], 0, False), ([job(gpu=0), job()], 0, True), ([job(gpu=1), job()], None, False)],
+    [([job(gpu=0), job(gpu=0)], 0, False), ([job(gpu=0), job()], None, True), ([job(gpu=1), job()], None, False)],
 )
 def test_only_gpu_0_rules_a_gpu_out(members, devices, may_need_none):
     assert request_of(job(), members)[:2] == (devices, may_need_none)
