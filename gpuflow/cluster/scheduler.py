@@ -44,8 +44,6 @@ _MOST_WARNINGS = 100
 _SAMPLES_AWAITED = 20
 #: Attaching waits this long for the history's advice on sharing, which the first tasks would otherwise go without.
 _ADVICE_PATIENCE_S = 0.3
-#: A refused allocation can be of any size. This many times the device says as much, and does not skew the model.
-_LARGEST_LOWER_BOUND = 2
 
 
 class Holder(NamedTuple):
@@ -433,12 +431,8 @@ class GpuflowPlugin(SchedulerPlugin):
         self.placement.ended(lease, time.monotonic(), work_s)
 
     def _record_and_learn(self, state: WorkerState, record: OpenRecord, outcome: Outcome) -> Row:
-        offset_s, peak_bytes = state.clock.offset_s, outcome.peak_bytes
-        if outcome.peak_is_lower_bound and peak_bytes and not state.worker.device.soft:
-            peak_bytes = min(peak_bytes, _LARGEST_LOWER_BOUND * state.worker.reach_bytes)
-        outcome = outcome._replace(
-            started_at=outcome.started_at + offset_s, ended_at=outcome.ended_at + offset_s, peak_bytes=peak_bytes
-        )
+        offset_s = state.clock.offset_s
+        outcome = outcome._replace(started_at=outcome.started_at + offset_s, ended_at=outcome.ended_at + offset_s)
         row = {**self.recorder.ended(record, outcome), "usage": outcome.usage}
         self.predictor.observe(row, record.lease.estimate if record.lease else None)
         for learner in (self._objective, self._interference, self._scaler):

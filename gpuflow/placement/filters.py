@@ -305,7 +305,7 @@ def describe_need(task: Task, total_bytes: int) -> str:
     if task.inputs and not total_bytes:
         return f"task {task.key} has {format_size(task.input_bytes)} ({task.input_bytes} bytes) of inputs"
     inputs = f" beside {format_size(task.input_bytes)} of inputs" if task.inputs else ""
-    return f"task {task.key} needs {format_size(total_bytes)} ({total_bytes} bytes){inputs}"
+    return f"task {task.key} needs at least {format_size(total_bytes)} ({total_bytes} bytes){inputs}"
 
 
 def _why(workers: list[Worker]) -> str:

@@ -99,7 +99,7 @@ def test_a_device_with_twice_the_bandwidth_takes_half_the_time(recorded):
 
 def test_a_card_that_is_too_small_says_so(recorded):
     assert answer(recorded, "--capacity", "50MB")["gpuflow"]["failed"] == 12
-    assert "needs 60 MB" in invoke(recorded, "--capacity", "50MB").output
+    assert "needs at least 60 MB" in invoke(recorded, "--capacity", "50MB").output
 
 
 def test_run_times_are_corrected_for_their_co_tenants(tmp_path):

@@ -60,7 +60,7 @@ def test_snakemake_runs_such_a_job_again_without_using_up_its_retries(machine, t
 
 def test_a_program_that_fits_no_device_is_refused_at_its_first_attempt(one_worker, store, tmp_path):
     machine, client = one_worker
-    with attached(client, store), pytest.raises(gpuflow.DoesNotFit, match=r"needs 1\.\d+ GB"):
+    with attached(client, store), pytest.raises(gpuflow.DoesNotFit, match=r"needs at least 1\.\d+ GB"):
         client.compute(command(tmp_path, "a", "a", 100, 1000)).result(TIMEOUT_S)
     assert [row["status"] for row in rows(store)] == ["oom"] and machine.refusals() == 0
 

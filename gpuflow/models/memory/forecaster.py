@@ -12,7 +12,8 @@ from gpuflow.models.memory.patterns import Pattern, Shape
 from gpuflow.records import Features
 
 #: A bound must fit a 64-bit column, even when it is widened.
-_LOG_LARGEST = math.log(2**61)
+_LARGEST_BYTES = 2**61
+_LOG_LARGEST = math.log(_LARGEST_BYTES)
 #: Typical errors below which a predictor is trusted more, and a formula is true and may extrapolate freely.
 _SLIGHT_NOISE, _EXACT_NOISE = 0.01, 0.001
 #: How far an inexact predictor may pass the largest peak within the features' ranges.
@@ -116,7 +117,13 @@ class LowerBound:
 
     features: Clean
     reached_bytes: int
+    #: It warns of every task that is expected to need this much. Infinite if such tasks have been seen to finish.
     likely_bytes: float
+    #: Whether it still warns of a task with its own features.
+    is_told_by_features: bool
+
+    def warns_of(self, features: Clean, likely_bytes: float) -> bool:
+        return likely_bytes >= 0.99 * self.likely_bytes or (self.is_told_by_features and features == self.features)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,11 +140,12 @@ class Forecaster:
         cleaned = clean(features)
         likely, upper, duration_s, basis = self.fit.estimate(cleaned)
         upper *= self.widening
-        lower_bounds = [lower for lower in self.lower_bounds if likely >= 0.99 * lower.likely_bytes]
+        lower_bounds = [lower for lower in self.lower_bounds if lower.warns_of(cleaned, likely)]
         if lower_bounds:
-            # What stopped one task is a warning for every task that is expected to need as much.
-            upper = max(upper, ROOM_AFTER_LOWER_BOUND * max(lower.reached_bytes for lower in lower_bounds))
+            reached_bytes = max(lower.reached_bytes for lower in lower_bounds)
+            upper = max(upper, min(ROOM_AFTER_LOWER_BOUND * reached_bytes, _LARGEST_BYTES))
             likely = max([likely, *(lower.reached_bytes for lower in lower_bounds if lower.features == cleaned)])
+            likely = min(likely, upper)
             basis += ", raised after an attempt ran out of memory"
         upper_bytes = math.ceil(upper)
         shape = self.fit.shape

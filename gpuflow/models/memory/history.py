@@ -149,11 +149,12 @@ class _VersionHistory:
         stopped = [attempt for attempt, _ in self._cut_short]
         if not self._own and not self._borrowed:
             fit, _ = ModelSelection(self._risk).fit(stopped)
-            return Forecaster(fit, tuple(_lower_bound(fit, attempt) for attempt in stopped))
+            return Forecaster(fit, _lower_bounds(fit, stopped, []))
         if self._fit is None or self._is_stale(self._fit):
             self._fit = self._refit()
             self._unfitted = self._misses = 0
-        lower_bounds = tuple(_lower_bound(self._fit, attempt) for attempt in stopped if _is_news(self._fit, attempt))
+        news = [attempt for attempt in stopped if _is_news(self._fit, attempt)]
+        lower_bounds = _lower_bounds(self._fit, news, [*self._borrowed, *self._own]) if news else ()
         if not self._borrowed:
             return Forecaster(self._fit, lower_bounds)
         return Forecaster(self._fit, lower_bounds, 1 + (_BORROWED_WIDENING - 1) / (1 + len(self._own)) ** 2, _BORROWED)
@@ -231,5 +232,17 @@ def _is_news(fit: MemoryFit, stopped: Example) -> bool:
     return stopped.peak_bytes > max(1.001 * likely, 0.9 * upper)
 
 
-def _lower_bound(fit: MemoryFit, stopped: Example) -> LowerBound:
-    return LowerBound(stopped.features, round(stopped.peak_bytes), fit.estimate(stopped.features)[0])
+def _lower_bounds(fit: MemoryFit, stopped: list[Example], finished: list[Example]) -> tuple[LowerBound, ...]:
+    """A stopped attempt speaks for the tasks that look like it, unless as many of those have finished.
+
+    One oversized task among small ones that nothing tells from it would otherwise have them all run alone.
+    """
+    # A task that fails in run after run is still only one.
+    count, bounds = len({frozenset(attempt.features.items()) for attempt in stopped}), []
+    for attempt in stopped:
+        likely = fit.estimate(attempt.features)[0]
+        as_large = sum(other.peak_bytes >= 0.99 * likely * math.exp(-fit.noise) for other in finished)
+        same = sum(other.features == attempt.features for other in finished)
+        reach = likely if as_large < count else math.inf
+        bounds.append(LowerBound(attempt.features, round(attempt.peak_bytes), reach, is_told_by_features=same < 2))
+    return tuple(bounds)

@@ -33,6 +33,23 @@ def test_running_out_of_memory_raises_the_bound_until_the_task_has_finished():
     assert 95 * MB <= model.upper_bound("k", {"n": 55}) < 180 * MB
 
 
+@pytest.mark.parametrize("features_of", [lambda i: {"seed": i}, lambda i: {"path": f"f{i}"}, lambda i: {}])
+def test_one_oversized_task_does_not_raise_the_small_ones_that_look_like_it(features_of):
+    model = MemoryModel()
+    for _ in range(3):
+        for i in range(6):
+            model.observe("k", features_of(i), 10 * MB)
+        model.observe("k", features_of(6), 5000 * MB, is_lower_bound=True)
+        assert all(model.upper_bound("k", features_of(i)) < 30 * MB for i in (0, 5, 7))
+    assert not features_of(6) or model.upper_bound("k", features_of(6)) == 10_000 * MB
+
+
+def test_a_task_beyond_all_that_finished_warns_of_the_larger_ones():
+    model = linear()
+    model.observe("k", {"n": 100}, 900 * MB, is_lower_bound=True)
+    assert model.upper_bound("k", {"n": 60}) < 70 * MB < 1800 * MB <= model.upper_bound("k", {"n": 110})
+
+
 def test_a_lower_bound_never_lowers_the_bound():
     model = linear()
     before = model.upper_bound("k", {"n": 55})
