@@ -23,6 +23,11 @@
 #define MAX_STEPS 63 /* with the open step, records.MAX_USAGE_POINTS */
 #define MAX_BLOCK_BYTES ((size_t)1 << 60)
 #define PAGE_BYTES 4096
+/* Up to so many freed blocks of these sizes are kept for the task's next temporaries. malloc gives such blocks straight
+ * back to the kernel on a worker, and faulting their pages in again takes ten times as long as adding two arrays. */
+#define MAX_SPARES 4
+#define LEAST_SPARE_BYTES (128 << 10)
+#define MOST_SPARE_BYTES (32 << 20)
 #define HUGE_PAGES_FROM_BYTES (4 << 20)
 
 enum { RETRY, OVERDRAW, REFUSE, OVERFLOW }; /* contract.LimitAction */
@@ -58,6 +63,9 @@ typedef struct {
     unsigned forks;
     pthread_mutex_t mutex; /* guards the rest; never held while waiting for the GIL */
     int64_t live, peak, limit, overdrawn, overflow, most_overflow, recent_peak;
+    /* They never take a task past its limit or its peak so far, but for the scalars between two temporaries. */
+    Header *spares[MAX_SPARES];
+    int64_t spare_bytes;
     bool is_running, is_asking, is_closed;
     double origin_s, asked_at_s;
     Curve curve;
@@ -131,7 +139,7 @@ static void settle(Account *self, int64_t live_change, int64_t overflow_change) 
     int64_t held = self->live + self->overflow;
     if (self->is_running) {
         if (held > self->peak) self->peak = held;
-        if (held > self->recent_peak) self->recent_peak = held;
+        if (held + self->spare_bytes > self->recent_peak) self->recent_peak = held + self->spare_bytes;
         if (self->overflow > self->most_overflow) self->most_overflow = self->overflow;
         if (self->live - self->limit > self->overdrawn) self->overdrawn = self->live - self->limit;
         if (held != self->curve.open_bytes)
@@ -216,13 +224,62 @@ static Header *in_file(const Account *self, size_t size) {
     return block;
 }
 
+static void free_from_heap(Header *block) {
+    if (!block) return;
+    Header header = *block;
+    pages_remove(header.pages, header.size);
+    pages_discard(block + 1, header.size);
+    free(block);
+    pages_removed(header.pages, header.size);
+}
+
+static bool is_spare_size(int64_t size) { return LEAST_SPARE_BYTES <= size && size <= MOST_SPARE_BYTES; }
+
+/* A block that is freed stops being live and becomes a spare in one step. The oldest spare makes way for it. */
+static bool keep_as_spare(Account *self, Header *block) {
+    if (block->slab || !is_spare_size(block->size) || is_inherited(self)) return false;
+    lock(self);
+    bool is_kept = self->is_running && self->live + self->spare_bytes <= self->limit;
+    Header *oldest = is_kept ? self->spares[MAX_SPARES - 1] : NULL;
+    if (is_kept) {
+        memmove(self->spares + 1, self->spares, (MAX_SPARES - 1) * sizeof *self->spares);
+        self->spares[0] = block;
+        self->spare_bytes += block->size - (oldest ? oldest->size : 0);
+        add_live(self, -block->size);
+    }
+    unlock(self);
+    free_from_heap(oldest);
+    return is_kept;
+}
+
+/* Returns a spare of that size, if there is one. The others are freed unless they fit beside what is live. */
+static Header *take_spare(Account *self, int64_t size) {
+    Header *found = NULL, *dropped[MAX_SPARES] = {NULL};
+    if (is_inherited(self)) return NULL;
+    lock(self);
+    for (int i = 0; self->spare_bytes && !found && i < MAX_SPARES; i++) {
+        if (!self->spares[i] || self->spares[i]->size != size) continue;
+        found = self->spares[i];
+        self->spare_bytes -= size;
+        memmove(self->spares + i, self->spares + i + 1, (size_t)(MAX_SPARES - 1 - i) * sizeof *self->spares);
+        self->spares[MAX_SPARES - 1] = NULL;
+    }
+    int64_t room = !self->is_running ? 0 : self->peak < self->limit ? self->peak : self->limit;
+    if (self->spare_bytes && self->live + self->spare_bytes >= room + LEAST_SPARE_BYTES) {
+        memcpy(dropped, self->spares, sizeof dropped);
+        memset(self->spares, 0, sizeof dropped);
+        self->spare_bytes = 0;
+    }
+    unlock(self);
+    for (int i = 0; i < MAX_SPARES; i++) free_from_heap(dropped[i]);
+    return found;
+}
+
+static void fit_spares(Account *self) { take_spare(self, 0); }
+
 static void release(Account *self, Header *block) {
     if (!block->slab) {
-        Header header = *block;
-        pages_remove(header.pages, header.size);
-        pages_discard(block + 1, header.size);
-        free(block);
-        pages_removed(header.pages, header.size);
+        free_from_heap(block);
         return;
     }
     lock(self);
@@ -244,7 +301,8 @@ static void *allocate(Account *self, size_t size, bool is_zeroed) {
         if (block && is_zeroed) memset(block + 1, 0, size);
         settle(self, 0, overflow_in(block));
     } else {
-        block = on_heap(is_zeroed ? calloc(1, size + sizeof(Header)) : malloc(size + sizeof(Header)), size);
+        block = take_spare(self, is_zeroed ? 0 : (int64_t)size);
+        if (!block) block = on_heap(is_zeroed ? calloc(1, size + sizeof(Header)) : malloc(size + sizeof(Header)), size);
         settle(self, live_in(block) - (int64_t)size, 0);
     }
     return block ? block + 1 : NULL;
@@ -297,6 +355,7 @@ static void *handle_realloc(void *account, void *data, size_t size) {
     } else if (growth > 0) {
         action = reserve(account, growth, false);
         if (action == RETRY || action == OVERDRAW) reserved = growth;
+        fit_spares(account);
     }
     Header *block = action == OVERFLOW ? resized_in_file(account, old, size) : NULL;
     if (!block) block = resized_on_heap(account, old, size);
@@ -311,6 +370,10 @@ static void *handle_realloc(void *account, void *data, size_t size) {
 static void handle_free(void *account, void *data, size_t Py_UNUSED(size)) {
     if (!data) return;
     Header header = *header_of(data);
+    if (keep_as_spare(account, header_of(data))) {
+        settle(account, 0, 0);
+        return;
+    }
     release(account, header_of(data));
     settle(account, -live_in(&header), -overflow_in(&header));
 }
@@ -380,6 +443,7 @@ static PyObject *account_leave(Account *self, PyObject *Py_UNUSED(nothing)) {
     bool has_overflowed = self->most_overflow > 0;
     unlock(self);
     if (has_overflowed) overflow_trim();
+    fit_spares(self);
     PyObject *capsule = PyDataMem_SetHandler(self->previous_handler);
     Py_CLEAR(self->previous_handler);
     Py_CLEAR(self->at_limit);
@@ -395,6 +459,7 @@ static PyObject *account_set_limit(Account *self, PyObject *argument) {
     if (limit < self->live) limit = self->live;
     self->limit = limit;
     unlock(self);
+    fit_spares(self);
     return PyLong_FromLongLong(limit);
 }
 
@@ -416,7 +481,7 @@ static PyObject *account_close(Account *self, PyObject *Py_UNUSED(nothing)) {
 static PyObject *account_take_recent_peak(Account *self, PyObject *Py_UNUSED(nothing)) {
     lock(self);
     int64_t bytes = self->recent_peak;
-    self->recent_peak = self->curve.open_bytes;
+    self->recent_peak = self->curve.open_bytes + self->spare_bytes;
     unlock(self);
     return PyLong_FromLongLong(bytes);
 }
