@@ -26,7 +26,7 @@ class NumpyAccount:
     def leave(self) -> None: ...
     def set_limit(self, limit_bytes: int, /) -> int: ...
     def take_recent_peak_bytes(self) -> int:
-        """The most that it has held since this was last called."""
+        """The most that it has held since this was last called, with the freed blocks that it keeps for reuse."""
 
     def close(self) -> list[tuple[float, int]]: ...
 
@@ -45,7 +45,7 @@ def sample() -> bool:
 def keep_sampling() -> None:
     """Returns once no task has run for a while."""
 
-def await_changes() -> bool:
+def await_changes(timeout_s: float, /) -> bool:
     """False once the sampling has stopped."""
 
 def has_changes() -> bool: ...

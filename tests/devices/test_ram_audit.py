@@ -3,9 +3,9 @@
 import ctypes
 import gc
 import os
+import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from gpuflow.devices import Entry, LimitAction, _numpy_account, open_backend
 from gpuflow.devices.ram.audit import process_audit
 from gpuflow.devices.ram.process import read_process_ram
 from gpuflow.records import MemoryScope
+from tests.clusters import wait_until
 from tests.devices.lab import MB, TIMEOUT_S, Helper, Lab, about
 from tests.fake_gpu import ROOT
 
@@ -88,12 +89,44 @@ def test_co_tenants_of_two_workers_each_get_their_own_figure(ram):
 def test_a_running_task_shows_what_it_holds_and_is_not_refused_for_it(ram):
     ram.open()
     meter, end = ram.hold(lambda: (b"x" * (60 * MB), let_it_be_seen(), np.ones(MB, "u1")), 2 * MB)
-    deadline_s = time.monotonic() + TIMEOUT_S
-    while meter.live_bytes != near(61 * MB):
-        assert time.monotonic() < deadline_s
-        time.sleep(0.01)
+    wait_until(lambda: meter.live_bytes == near(61 * MB))
     assert (meter.scope, meter.set_limit(0)) == (MemoryScope.UNKNOWN, near(61 * MB))
     end()
+
+
+def test_a_tasks_child_processes_are_charged_to_it_alone(ram):
+    ram.open()
+    argv = [sys.executable, "-Sc", "import sys; held = b'x' * 80_000_000; sys.stdin.read()"]
+    beside, end_beside = ram.hold()
+    meter, end = ram.hold(lambda: subprocess.Popen(argv, stdin=subprocess.PIPE))
+    wait_until(lambda: meter.live_bytes > 80 * MB)
+    end_beside()
+    end().communicate(timeout=TIMEOUT_S)
+    found = meter.close()
+    assert (found.peak_bytes, found.peak_method, beside.close().peak_bytes) == (near(85 * MB), SAMPLED, 0)
+
+
+def test_freed_blocks_are_reused_within_a_task_but_never_kept_past_its_limit_or_end(ram):
+    ram.open()
+    meter, before_bytes = ram.backend.meter(None, lambda _: LimitAction.REFUSE), read_process_ram().rss_bytes
+
+    def kept_bytes():
+        return read_process_ram().rss_bytes - before_bytes
+
+    def task():
+        first = np.ones(30 * MB, "u1").ctypes.data
+        seen = [np.empty(30 * MB, "u1").ctypes.data == first, kept_bytes() > 25 * MB]
+        other = np.ones(20 * MB, "u1")
+        seen += [kept_bytes() < 30 * MB]
+        del other
+        meter.set_limit(0)
+        seen += [kept_bytes() < 10 * MB]
+        meter.set_limit(100 * MB)
+        np.ones(30 * MB, "u1")
+        return [*seen, not np.zeros(30 * MB, "u1").any(), np.ones(30 * MB, "u1").all()]
+
+    assert meter.run(task) == [True] * 6
+    assert kept_bytes() < 10 * MB and meter.close().peak_bytes == about(30 * MB)
 
 
 def test_the_gate_is_asked_for_numpys_blocks_alone(ram):

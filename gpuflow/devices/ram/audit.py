@@ -13,6 +13,7 @@ import pyarrow as pa
 import gpuflow.devices._numpy_account as sampler
 from gpuflow.devices.metering import is_importing
 from gpuflow.devices.ram.attribution import Attribution, Change, Holder, Work
+from gpuflow.devices.ram.children import Children
 from gpuflow.devices.residents import Residents
 from gpuflow.devices.stacks import stacks_of
 
@@ -20,8 +21,9 @@ from gpuflow.devices.stacks import stacks_of
 RESOLUTION_BYTES = 2 * 2**20
 #: In less time a task cannot fault that much in, so its end needs no sample.
 _BRIEF_S = 0.001
-#: Garbage is collected after a task only if that takes at most this share of the task's time.
-_COLLECTING_SHARE = 0.1
+#: The share of a task's time that may go to collecting its garbage, or to polling its child processes.
+_SPARE_SHARE = 0.1
+_CHILDREN_INTERVAL_S = 0.05
 #: What the threads with these names take is the worker's, or a script's.
 _OWN_THREADS = ("MainThread", "gpuflow-", "Dask-Offload", "Dask-Actor", "IO loop", "Profile")
 
@@ -44,6 +46,7 @@ class Tenant:
     #: The most that the audit has charged to it, and the most of that and the metered together.
     most_bytes: int = 0
     peak_bytes: int = 0
+    children_bytes: int = 0
     has_imported: bool = False
 
 
@@ -65,6 +68,7 @@ class RamAudit:
         self._tenants: dict[int, Tenant] = {}
         self._kinds: dict[str, _KindRecord] = {}
         self._watched = threading.local()
+        self._children: weakref.WeakValueDictionary[int, Children] = weakref.WeakValueDictionary()
         self._residents: weakref.WeakKeyDictionary[Residents, int] = weakref.WeakKeyDictionary()
         #: What has been taken, and what has died, since the allocators last gave back what they keep.
         self._unreleased_bytes = RESOLUTION_BYTES
@@ -88,7 +92,9 @@ class RamAudit:
         """In the task's thread."""
         if not (thread_id := getattr(self._watched, "thread_id", 0)):
             thread_id = self._watched.thread_id = threading.get_native_id()
+            self._children[thread_id] = self._watched.children = Children(thread_id)
             sampler.watch_thread(thread_id)
+        self._watched.children.turn_over()
         if was_idle := sampler.begin_task():
             self._start_threads()
         with self._lock:
@@ -163,7 +169,7 @@ class RamAudit:
             tenant.inherited_bytes = holder.held_bytes = holder.recent_peak_bytes = size_bytes
 
     def _collect_garbage(self, task_s: float) -> None:
-        if self._collecting_s <= _COLLECTING_SHARE * task_s:
+        if self._collecting_s <= _SPARE_SHARE * task_s:
             began_s = time.thread_time()
             gc.collect()
             self._collecting_s = time.thread_time() - began_s
@@ -175,9 +181,24 @@ class RamAudit:
         self.exempt_threads()
 
     def _keep_up(self) -> None:
-        while sampler.await_changes():
+        poll_at_s = 0.0
+        while sampler.await_changes(_CHILDREN_INTERVAL_S):
             with self._lock:
                 self._catch_up()
+            if time.monotonic() >= poll_at_s:
+                began_s = time.thread_time()
+                self._poll_children()
+                poll_at_s = time.monotonic() + max(_CHILDREN_INTERVAL_S, (time.thread_time() - began_s) / _SPARE_SHARE)
+
+    def _poll_children(self) -> None:
+        for tenant in list(self._tenants.values()):
+            children = self._children.get(tenant.thread_id)
+            size_bytes = children.poll_bytes() if children else 0
+            if size_bytes != tenant.children_bytes:
+                with self._lock:
+                    if not tenant.ended_s:
+                        tenant.children_bytes = size_bytes
+                        self._note_peak(tenant)
 
     def _catch_up(self) -> None:
         if not sampler.has_changes():
@@ -197,8 +218,9 @@ class RamAudit:
 
     def _note_peak(self, tenant: Tenant) -> None:
         holder = tenant.holder
-        tenant.most_bytes = max(tenant.most_bytes, holder.recent_peak_bytes)
-        tenant.peak_bytes = max(tenant.peak_bytes, tenant.take_metered_peak() + holder.recent_peak_bytes)
+        size_bytes = holder.recent_peak_bytes + tenant.children_bytes
+        tenant.most_bytes = max(tenant.most_bytes, size_bytes)
+        tenant.peak_bytes = max(tenant.peak_bytes, tenant.take_metered_peak() + size_bytes)
         holder.recent_peak_bytes = holder.held_bytes
 
     def _note_deaths(self) -> None:

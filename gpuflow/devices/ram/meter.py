@@ -32,7 +32,7 @@ class RamMeter(AccountMeter):
 
     @property
     def live_bytes(self) -> int:
-        held_bytes = 0 if self._has_ended else self._tenant.holder.held_bytes
+        held_bytes = 0 if self._has_ended else self._tenant.holder.held_bytes + self._tenant.children_bytes
         return self._account.live_bytes + self._beyond_noise(held_bytes)
 
     @property

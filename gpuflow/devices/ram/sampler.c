@@ -261,8 +261,11 @@ FUNCTION(py_keep_sampling) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(py_await_changes) {
-    LOCKED(while (is_sampling && !changes) pthread_cond_wait(&news, &mutex));
+static PyObject *py_await_changes(PyObject *Py_UNUSED(module), PyObject *argument) {
+    double until_s = seconds_of(CLOCK_REALTIME) + PyFloat_AsDouble(argument);
+    if (PyErr_Occurred()) return NULL;
+    struct timespec until = {(time_t)until_s, (long)(1e9 * (until_s - (double)(time_t)until_s))};
+    LOCKED(if (is_sampling && !changes) pthread_cond_timedwait(&news, &mutex, &until));
     return PyBool_FromLong(is_sampling);
 }
 
@@ -324,7 +327,7 @@ static PyMethodDef functions[] = {
     {"end_task", py_end_task, METH_NOARGS, NULL},
     {"sample", py_sample, METH_NOARGS, NULL},
     {"keep_sampling", py_keep_sampling, METH_NOARGS, NULL},
-    {"await_changes", py_await_changes, METH_NOARGS, NULL},
+    {"await_changes", py_await_changes, METH_O, NULL},
     {"has_changes", py_has_changes, METH_NOARGS, NULL},
     {"take_changes", py_take_changes, METH_NOARGS, NULL},
     {"take_peak_anonymous_bytes", py_take_peak_anonymous_bytes, METH_NOARGS, NULL},
