@@ -52,7 +52,8 @@ def main(
     backend, margin_s = Settings.load(**given).backend, parse_seconds(margin, "--margin")
     job = SlurmJob.current()
 
-    from gpuflow.launch.job_run import JobScript, run_in_job
+    from gpuflow.launch.job_run import run_in_job
+    from gpuflow.launch.job_script import JobScript
     from gpuflow.launch.node import NodeOptions
 
     work, options = JobScript.of(script, args, name), NodeOptions(backend, threads, interface, workers_per_device, mps)

@@ -4,23 +4,22 @@ import asyncio
 import dataclasses
 import math
 import os
-import shutil
 import signal
+import stat
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
-from gpuflow.cluster.provenance import run_row
 from gpuflow.cluster.requests import join_run, plugin_of, with_absolute_store
 from gpuflow.devices.processes import ProcessTree
-from gpuflow.errors import ClusterError, GpuflowError
-from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster
+from gpuflow.errors import ClusterError, GpuflowError, GpuflowWarning
+from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster, shell_exit_code
+from gpuflow.launch.job_script import JobScript
 from gpuflow.launch.local import LOOPBACK
-from gpuflow.launch.node import NodeOptions
+from gpuflow.launch.node import STOP_SIGNALS, NodeOptions
 from gpuflow.launch.pages import with_token
-from gpuflow.launch.script import load_script
 from gpuflow.launch.slurm_job import SlurmJob
 from gpuflow.settings import Settings
 from gpuflow.store import StoreWriter
@@ -32,28 +31,15 @@ WALLTIME_EXIT_CODE = 124
 _POLL_S = 0.1
 #: An administrator may shorten a job's limit. Asking more often would burden Slurm's controller.
 _ASK_SLURM_EVERY_S = 600
+#: At the last moment, a Slurm that does not answer is asked again this often, over the first half of the margin.
+_LAST_TRIES = 5
+#: Slurm also sends SIGCONT just ahead of its SIGTERM, and need not be asked then.
+_AFTER_SIGCONT_S = 3
 #: Slurm's SIGKILL follows its SIGTERM by 30 s at most sites.
 _LONGEST_GRACE_S = 15
 #: Twice what a cancelled program is given before it is killed.
 _PROGRAMS_END_S = 4
-
-
-@dataclass(frozen=True)
-class JobScript:
-    """What the job is to run. It gets a process of its own, so that it can be stopped whatever it is doing."""
-
-    argv: tuple[str, ...]
-    name: str
-    #: None for a program.
-    script: str | None
-
-    @classmethod
-    def of(cls, script: str, arguments: Sequence[str], name: str | None = None) -> Self:
-        name = name or os.path.basename(script).removesuffix(".py")
-        if not script.endswith(".py") and shutil.which(script):
-            return cls((script, *arguments), name, None)
-        load_script(script)
-        return cls((sys.executable, "-m", "gpuflow", "run", "--", script, *arguments), name, os.path.abspath(script))
+_STDERR = 2
 
 
 class _Stop:
@@ -63,25 +49,65 @@ class _Stop:
         self._job = job
         self.outcome: str | None = None
         self.exit_code = 0
-        left_s = job.seconds_left()
+        if (left_s := job.seconds_left()) is None:
+            left_s = _seconds_left_by_first_limit()
         #: A short job keeps most of its time.
         self.margin_s = margin_s if left_s is None else min(margin_s, left_s / 2)
         self._ends_at = math.inf if left_s is None else time.monotonic() + left_s
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._decide, "interrupted", 128 + number)
+        if left_s is None:
+            _warn_of_unknown_end()
+        self._should_ask = asyncio.Event()
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self.note_signal, number)
         self._clock = asyncio.create_task(self._watch_the_clock())
 
+    def note_signal(self, number: int | None) -> None:
+        if number:
+            self._decide("interrupted", 128 + number)
+
+    def ask_again(self) -> None:
+        self._should_ask.set()
+
     async def _watch_the_clock(self) -> None:
-        # Slurm is asked once more at the last moment, as the limit may have been raised.
-        while (spare_s := self._ends_at - self.margin_s - time.monotonic()) > 1:
-            await asyncio.sleep(min(spare_s, _ASK_SLURM_EVERY_S))
+        """Slurm is asked once more at the last moment, as the limit may have been raised or the job suspended."""
+        tries_left = _LAST_TRIES
+        while True:
+            pause_s = self._spare_s() if tries_left == _LAST_TRIES else self.margin_s / 2 / _LAST_TRIES
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._should_ask.wait(), min(pause_s, _ASK_SLURM_EVERY_S))
+            self._should_ask.clear()
             if (left_s := await asyncio.to_thread(self._job.seconds_left)) is not None:
-                self._ends_at = time.monotonic() + left_s
+                self._ends_at, tries_left = time.monotonic() + left_s, _LAST_TRIES
+            elif time.monotonic() > self._ends_at:  # The job has outlived the end that was last heard of.
+                self._ends_at, tries_left = math.inf, _LAST_TRIES
+                _warn_of_unknown_end()
+            if self._spare_s() <= 1:
+                if left_s is not None or not tries_left:
+                    break
+                tries_left -= 1
         self._decide("walltime", WALLTIME_EXIT_CODE)
+
+    def _spare_s(self) -> float:
+        return self._ends_at - self.margin_s - time.monotonic()
 
     def _decide(self, outcome: str, exit_code: int) -> None:
         if self.outcome is None:
             self.outcome, self.exit_code = outcome, exit_code
+
+
+def _seconds_left_by_first_limit() -> float | None:
+    """Newer Slurms set this variable as the job starts, and never again."""
+    end_time = os.environ.get("SLURM_JOB_END_TIME", "")
+    return left_s if end_time.isdecimal() and (left_s := int(end_time) - time.time()) > 0 else None
+
+
+def _warn_of_unknown_end() -> None:
+    warnings.warn(
+        "squeue does not tell when this job ends; until it does, the script is stopped only by Slurm's own signal, "
+        "and not ahead of the walltime",
+        GpuflowWarning,
+        stacklevel=1,
+    )
 
 
 async def run_in_job(
@@ -104,17 +130,28 @@ async def run_in_job(
         sys.path.append(str(options.import_path))  # The scheduler unpickles the script's tasks too.
 
     async with job_cluster(job, options, protocol) as cluster:
+
+        def resume() -> None:
+            cluster.excuse_workers()
+            asyncio.get_running_loop().call_later(_AFTER_SIGCONT_S, stop.ask_again)
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCONT, resume)
+        describing = asyncio.ensure_future(asyncio.to_thread(work.run_row))
         await cluster.wait_for_nodes(give_up=lambda: stop.outcome)
+        stop.note_signal(cluster.stop_signal)
         if stop.exit_code:
             say(f"The job ended ({stop.outcome}) before its workers had started.")
             return stop.exit_code
-        row = await asyncio.to_thread(run_row, work.name, work.script or shutil.which(work.argv[0]))
-        run = await join_run(cluster.scheduler, settings, row, "launch", client_id=None, gives_way=True)
+        run = await join_run(cluster.scheduler, settings, await describing, "launch", client_id=None, gives_way=True)
         if isinstance(run, GpuflowError):
             raise run
-        say(f"Run {run['run_id']}: {len(run['devices'])} device(s) on {job.nodes} node(s), recording in {store}")
-        page = f"http://{LOOPBACK}:{cluster.scheduler.service_ports['dashboard']}/gpuflow"
-        say(f"Dashboard, on this node only: {with_token(page, cluster.scheduler)}")
+        size = f"{len(run['devices'])} device(s) on {len(cluster.nodes)} node(s)"
+        say(f"Run {run['run_id']}: {size}, recording in {store}")
+        if _make_output_private():
+            page = f"http://{LOOPBACK}:{cluster.scheduler.service_ports['dashboard']}/gpuflow"
+            say(f"Dashboard, on this node only: {with_token(page, cluster.scheduler)}")
+        else:
+            say("The dashboard's address is left out, since it holds a token and others can read this output.")
 
         config = {f"gpuflow.{key}": value for key, value in {**given, "store": store}.items()}
         outcome = "error"
@@ -130,22 +167,42 @@ async def run_in_job(
         return stop.exit_code or exit_code
 
 
+def _make_output_private() -> bool:
+    """Slurm's output file is usually open to every account. Returns whether it no longer is."""
+
+    def is_private() -> bool:
+        mode = os.fstat(_STDERR).st_mode
+        return not (stat.S_ISREG(mode) and mode & (stat.S_IRGRP | stat.S_IROTH))
+
+    with suppress(OSError):
+        if not is_private():
+            os.fchmod(_STDERR, stat.S_IRUSR | stat.S_IWUSR)
+        return is_private()
+    return False
+
+
 async def _supervise(work: JobScript, variables: Mapping[str, str], cluster: JobCluster, stop: _Stop) -> int:
     grace_s = min(stop.margin_s / 3, _LONGEST_GRACE_S)
     # Ctrl-C's signal is the one on which Snakemake cancels its jobs, and a script runs its `finally` blocks.
     with ProcessTree(work.argv, env={**os.environ, **variables}, stop_signal=signal.SIGINT, grace_s=grace_s) as tree:
-        while not (tree.wait(0) or stop.outcome or cluster.has_lost_every_node):
+        while not (tree.wait(0) or stop.outcome or cluster.is_stranded):
+            if (plugin := plugin_of(cluster.scheduler)) and plugin.is_open:
+                for node in cluster.ended_nodes():
+                    plugin.warn(f"the workers of node {node} have ended; its tasks go to the nodes that are left")
             await asyncio.sleep(_POLL_S)
-        is_stranded = not (tree.wait(0) or stop.outcome)
+        has_ended = tree.wait(0)
+        if has_ended and shell_exit_code(tree) and not stop.outcome:
+            await cluster.settle()
+        if not has_ended or shell_exit_code(tree):
+            stop.note_signal(cluster.stop_signal)
         tree.stop()
         if stop.outcome and (plugin := plugin_of(cluster.scheduler)):
             await plugin.flush()  # There may be no time left for more.
         while not tree.wait(0):  # It needs the scheduler to end in order, so the loop must go on.
             await asyncio.sleep(_POLL_S)
-    if is_stranded and not stop.outcome:
+    if not (has_ended or stop.outcome):
         raise ClusterError(f"the workers of every node have ended, so {work.name} was stopped")
-    exit_code = tree.ending().exit_code
-    return exit_code if exit_code >= 0 else 128 - exit_code
+    return shell_exit_code(tree)
 
 
 async def _seal(cluster: JobCluster, outcome: str) -> None:

@@ -7,10 +7,13 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import Any
 
+import dask.config
 from distributed import Client, Nanny
 from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
@@ -26,6 +29,8 @@ from gpuflow.launch.pages import guarded_worker
 
 #: Under this topic each node tells the scheduler, once, that its workers have joined or why they have not.
 TOPIC = "gpuflow-node"
+#: What Slurm sends to end a job, and what people choose for its warning with `--signal`.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 #: A scheduler that every node of a large job calls at once is slow to answer.
 _CONNECT_TIMEOUT_S = 120
@@ -40,34 +45,48 @@ class NodeOptions:
     mps: bool = False
     #: The script's folder, from which its tasks may import.
     import_path: str | None = None
+    #: How many Slurm has allocated on the node.
+    gpu_count: int = 0
 
     def command(self, scheduler: str) -> list[str]:
         return [sys.executable, "-m", "gpuflow.launch.node", scheduler, json.dumps(dataclasses.asdict(self))]
 
 
 async def _serve(scheduler: str, options: NodeOptions, cleanup: ExitStack) -> int:
+    """After a signal the exit code is a shell's for that signal, as it is if the signal comes before its handler."""
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     try:
-        nannies = _nannies(scheduler, node, options, cleanup)
-        await asyncio.gather(*nannies)
-    except Exception as error:
-        cause = str(error) if isinstance(error, GpuflowError) else repr(error.__cause__ or error)
-        await _tell(scheduler, node=node, error=cause)
+        client = await Client(scheduler, asynchronous=True, set_as_default=False, timeout=_CONNECT_TIMEOUT_S)
+    except (OSError, ValueError) as error:
+        print(f"gpuflow: node {node} cannot reach the scheduler: {error}", file=sys.stderr)
         return 1
-    await _tell(scheduler, node=node, error=None)
+    async with client:
+        try:
+            nannies = _nannies(scheduler, node, options, cleanup)
+            await asyncio.gather(*nannies)
+        except Exception as error:
+            cause = str(error) if isinstance(error, GpuflowError) else repr(error.__cause__ or error)
+            await client.log_event(TOPIC, {"node": node, "error": cause})
+            return 1
 
-    def close() -> None:
-        closing.extend(asyncio.ensure_future(nanny.close(reason="gpuflow-job-ended")) for nanny in nannies)
+        def close(number: int) -> None:
+            exit_codes.append(128 + number)
+            closing.extend(asyncio.ensure_future(nanny.close(reason="gpuflow-job-ended")) for nanny in nannies)
 
-    closing: list[asyncio.Future[Any]] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, close)
+        exit_codes = [0]
+        closing: list[asyncio.Future[Any]] = []
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, close, number)
+        await client.log_event(TOPIC, {"node": node, "error": None})
     await asyncio.gather(*(nanny.finished() for nanny in nannies))
-    return 0
+    return exit_codes[-1]
 
 
 def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack) -> list[Nanny]:
+    # A worker that is killed leaves what it has spilled, and the next job on the node may be someone else's.
+    scratch = tempfile.TemporaryDirectory(prefix="gpuflow-", dir=_scratch_parent(), ignore_cleanup_errors=True)
     common: dict[str, Any] = {
+        "local_directory": cleanup.enter_context(scratch),
         # Left to itself, a worker would listen on every interface and not only on the way to the scheduler.
         **({"interface": options.interface} if options.interface else {"host": get_ip(get_address_host(scheduler))}),
         "dashboard": False,
@@ -77,6 +96,11 @@ def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack
         **guarded_worker({}),
     }
     gpus = [] if options.backend == "host" else find_gpus()
+    if options.backend != "host" and len(gpus) < options.gpu_count:
+        raise DeviceError(
+            f"Slurm has allocated {options.gpu_count} GPU(s) there, and {len(gpus)} can be used; "
+            f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}"
+        )
     if not gpus and options.backend == "cuda":
         raise DeviceError("the cuda back end needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
     if not gpus:
@@ -92,15 +116,20 @@ def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack
         return [nanny for name in names for nanny in dask_cuda.CUDAWorker(scheduler, name=name, **common).nannies]
 
 
-async def _tell(scheduler: str, **report: str | None) -> None:
-    async with Client(scheduler, asynchronous=True, set_as_default=False, timeout=_CONNECT_TIMEOUT_S) as client:
-        await client.log_event(TOPIC, report)
+def _scratch_parent() -> str | None:
+    if folder := dask.config.get("temporary-directory", None):
+        os.makedirs(folder, exist_ok=True)
+    return folder or None
 
 
 def _main(scheduler: str, options_json: str) -> int:
     options = NodeOptions(**json.loads(options_json))
     if options.import_path:
         sys.path.insert(0, options.import_path)
+    # Slurm signals every process of a step. Python's tracker would die of it, and its successor print tracebacks.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     with ExitStack() as cleanup:
         return asyncio.run(_serve(scheduler, options, cleanup))
 

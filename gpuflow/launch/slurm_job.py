@@ -1,27 +1,25 @@
-"""What Slurm says of the job that this process is in, and how to start something on each of its nodes."""
+"""What Slurm says of the job that this process is in."""
 
 import math
 import os
 import re
 import shutil
-import socket
 import subprocess
-import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from gpuflow.errors import ClusterError
 
 _TIME_LEFT = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
-#: What `sbatch` was told about each task, and `srun` would apply to ours: `--gpus-per-task=1` would hide GPUs.
-_TASK_LAYOUT = re.compile(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS\w*|NPROCS|(CPU|GPU|MEM|TRES)_BIND\w*|DISTRIBUTION)")
 
 
 @dataclass(frozen=True)
 class SlurmJob:
     id: str
+    #: Of its first component, if it is heterogeneous.
     nodes: int
+    #: Each further component of a heterogeneous job has an id of its own.
+    other_ids: tuple[str, ...] = ()
 
     @classmethod
     def current(cls) -> Self:
@@ -31,53 +29,38 @@ class SlurmJob:
             raise ClusterError("srun is not on the PATH of this Slurm job")
         if _count("SLURM_STEP_NUM_TASKS") > 1:
             raise ClusterError("`gpuflow launch` calls srun itself: start it once, without srun")
-        return cls(job_id, _count("SLURM_JOB_NUM_NODES"))
+        ids = [os.environ.get(f"SLURM_JOB_ID_HET_GROUP_{group}", "") for group in range(_count("SLURM_HET_SIZE"))]
+        # A job inherits these variables from a heterogeneous one that submitted it.
+        return cls(job_id, _count("SLURM_JOB_NUM_NODES"), tuple(ids[1:]) if ids[:1] == [job_id] else ())
 
     @property
-    def is_on_this_node_alone(self) -> bool:
-        """Under salloc this process may be on a login node, where Slurm sets no node name."""
-        return self.nodes == 1 and "SLURMD_NODENAME" in os.environ
-
-    def address_of_this_node(self) -> str:
-        """The name or address by which Slurm's other nodes reach this one."""
-        node = os.environ.get("SLURMD_NODENAME")
-        found = node and re.search(r"\bNodeAddr=(\S+)", _ask("scontrol", "show", "node", node))
-        return found[1] if found else socket.gethostname()
+    def component_ids(self) -> tuple[str, ...]:
+        return (self.id, *self.other_ids)
 
     def seconds_left(self) -> float | None:
-        """Infinite if the job has no limit, and None if Slurm does not tell."""
-        answer = _ask("squeue", "--noheader", f"--jobs={self.id}", "--format=%A %L")
+        """Infinite if the job has no limit, and None if Slurm does not tell. The first component to end ends it."""
+        answer = ask_slurm("squeue", "--noheader", f"--jobs={self.id}", "--format=%A %L")
+        rows = (row for row in map(str.split, answer.splitlines()) if len(row) == 2)
         # The id of one job of an array also stands for the whole array.
-        for job_id, time_left in (row for row in map(str.split, answer.splitlines()) if len(row) == 2):
-            if job_id == self.id:
-                return math.inf if time_left == "UNLIMITED" else parse_time_left(time_left)
-        end_time = os.environ.get("SLURM_JOB_END_TIME", "")
-        return int(end_time) - time.time() if end_time.isdecimal() else None
-
-    def on_every_node(self, *argv: str) -> list[str]:
-        """One task per node, with all that the job holds there. The script may start steps of its own beside it."""
-        layout = [f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
-        # One node's loss must not end the workers of the others.
-        return ["srun", *layout, "--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", *argv]
+        left_s = [_parse_time_left(text) for job_id, text in rows if job_id in self.component_ids]
+        return min((seconds for seconds in left_s if seconds is not None), default=None)
 
 
-def step_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if not _TASK_LAYOUT.fullmatch(name)}
-
-
-def parse_time_left(text: str) -> float | None:
-    if not (match := _TIME_LEFT.fullmatch(text)):
-        return None
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-
-
-def _ask(*argv: str) -> str:
-    """Empty if Slurm does not answer."""
+def ask_slurm(*argv: str) -> str:
+    """Empty if Slurm does not answer. The user's defaults for these commands are left out: they can hide the job."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCONTROL_"))}
     try:
-        return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=10, check=True).stdout
+        done = subprocess.run(argv, env=env, capture_output=True, text=True, errors="replace", timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
+    return done.stdout
+
+
+def _parse_time_left(text: str) -> float | None:
+    if not (match := _TIME_LEFT.fullmatch(text)):
+        return math.inf if text == "UNLIMITED" else None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def _count(variable: str) -> int:
