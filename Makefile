@@ -55,7 +55,7 @@ test-cuda-libraries: .venv-cuda-libraries/libraries
 	$(PYTEST) -n 2 --dist loadfile -m 'not gpu and not slurm' tests/cuda_libraries $(ARGS)
 
 test-slurm: .venv/installed
-	tests/slurm/with-slurm.sh python -m pytest -m slurm tests/slurm
+	tests/slurm/with-slurm.sh env $(PYTEST) -m slurm tests/slurm $(ARGS)
 
 # What a GPU machine with no network needs beyond the scientific Python stack. See docs/benchmarks.md.
 GPU_PYTHON_VERSION ?= 3.12

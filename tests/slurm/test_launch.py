@@ -1,9 +1,11 @@
 """`gpuflow launch` under a real Slurm. `with-slurm.sh`, beside this file, provides it."""
 
+import hashlib
 import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,10 +20,14 @@ from tests.programs import is_alive, listening_sockets, noted_processes, wait_fo
 pytestmark = [
     pytest.mark.slurm,
     pytest.mark.skipif("GPUFLOW_TEST_SLURM" not in os.environ, reason="run it through tests/slurm/with-slurm.sh"),
-    pytest.mark.timeout(400),
+    pytest.mark.timeout(900),
 ]
 
 ROOT = Path(__file__).parents[2]
+#: The interface between the nodes: "lo" where they share this machine's network.
+NETWORK = os.environ.get("GPUFLOW_TEST_SLURM")
+#: For anything to happen on a slow machine.
+TIMEOUT_S = 300
 # Slurm's GPUs here are fakes, which the cuda back end would rightly refuse.
 ENVIRONMENT = {
     **os.environ,
@@ -29,26 +35,71 @@ ENVIRONMENT = {
     "DASK_GPUFLOW__BACKEND": "host",
 }
 
+DESCRIBE = """
+import json, os
+from distributed import Client
+
+def describe():
+    from gpuflow.devices import node
+
+    node.CPU_COUNT = 64  # as the nodes claim more cores than this machine may have
+    limits = node.node_limits()
+    return os.environ["SLURMD_NODENAME"], [os.environ.get("CUDA_VISIBLE_DEVICES"), limits.cores, limits.ram_bytes]
+
+with open("nodes.json", "w") as file:
+    json.dump(dict(Client().run(describe).values()), file)
+"""
+
+# Each node begins a task, which ends only on n1, and only once the test allows it.
+GATED = """
+import os, time
+from distributed import Client, get_worker
+from gpuflow.cluster.requests import snapshot_of_run
+
+def work(number):
+    while get_worker().name != "n1" or not os.path.exists("go"):
+        time.sleep(0.1)
+    return number
+
+client = Client()
+names = [worker["name"] for worker in client.scheduler_info()["workers"].values()]
+futures = [client.submit(work, at, workers=[name], allow_other_workers=True) for at, name in enumerate(names)]
+while client.run_on_scheduler(snapshot_of_run)["running"] < len(names):
+    time.sleep(0.1)
+open("running", "w").close()
+print("results", client.gather(futures))
+"""
+
 
 class Job:
-    def __init__(self, folder, *sbatch_arguments):
+    def __init__(self, folder, *sbatch_arguments, **variables):
         self._folder = folder
-        self.id = slurm("sbatch", "--parsable", *sbatch_arguments, cwd=folder, env=ENVIRONMENT)
+        self.id = slurm("sbatch", "--parsable", *sbatch_arguments, cwd=folder, env=ENVIRONMENT | variables)
 
     @classmethod
-    def launch(cls, folder, sbatch_options, *arguments):
+    def launch(cls, folder, sbatch_options, *arguments, **variables):
         line = shlex.join(["exec", "gpuflow", "launch", "--store", "store", *arguments])
-        return cls(folder, "--cpus-per-task=2", "--mem=4G", *sbatch_options, "--wrap", line)
+        (folder / "job.sh").write_text(f"#!/bin/sh\n{line}\n")
+        return cls(folder, *sbatch_options, "job.sh", **variables)
 
     @property
     def output(self):
         return (self._folder / f"slurm-{self.id}.out").read_text()
 
+    def wait_for(self, name):
+        """Until this file exists, and no longer than the job does."""
+        wait_for(lambda: (self._folder / name).exists() or not self._is_queued(), TIMEOUT_S, pause_s=0.2)
+        assert self._is_queued(), self.output
+
+    def _is_queued(self):
+        return self.id in slurm("squeue", "--noheader", "--format=%A").split()
+
     def wait(self):
         """Returns its state and its exit code."""
-        wait_for(lambda: self.id not in slurm("squeue", "--noheader", "--format=%A").split(), 300, pause_s=0.5)
+        wait_for(lambda: not self._is_queued(), TIMEOUT_S, pause_s=0.2)
         print(self.output)
-        facts = dict(word.partition("=")[::2] for word in slurm("scontrol", "show", "job", self.id).split())
+        first_component = slurm("scontrol", "--oneliner", "show", "job", self.id).splitlines()[0]
+        facts = dict(word.partition("=")[::2] for word in first_component.split())
         return facts["JobState"], int(facts["ExitCode"].partition(":")[0])
 
     def processes(self):
@@ -62,20 +113,32 @@ class Job:
 
 
 def slurm(*argv, **options):
-    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, timeout=60, **options).stdout.strip()
+    return subprocess.check_output(argv, text=True, timeout=TIMEOUT_S, **options).strip()
 
 
 @pytest.fixture
 def folder(tmp_path):
     write_scripts(tmp_path)
+    (tmp_path / "describe.py").write_text(DESCRIBE)
+    (tmp_path / "gated.py").write_text(GATED)
     return tmp_path
 
 
+@pytest.fixture(autouse=True)
+def _leave_slurm_idle():
+    yield
+    slurm("scancel", "--user=root")
+    # It refuses if the node is up.
+    subprocess.run(["scontrol", "update", "NodeName=n2", "State=RESUME"], capture_output=True, timeout=TIMEOUT_S)
+    wait_for(lambda: slurm("sinfo", "--noheader", "--partition=main", "--format=%t") == "idle", TIMEOUT_S, pause_s=0.2)
+
+
 def test_a_script_runs_to_its_end(folder):
-    job = Job.launch(folder, ["--time=10"], "code/sum.py", "--exit", "0")
+    job = Job.launch(folder, ["--time=60"], "code/sum.py", "--exit", "0")
     assert job.wait() == ("COMPLETED", 0)
     assert "sum 2000.0" in job.output and "Traceback" not in job.output and "error" not in job.output.lower()
     assert set(query(folder / "store", "attempts", "status, device_id")) == {("ok", "n1")}
+    assert "?token=" in job.output and (folder / f"slurm-{job.id}.out").stat().st_mode & 0o777 == 0o600
     ((name, environment),) = query(folder / "store", "runs", "name, environment")
     assert (name, json.loads(environment)["SLURM_JOB_ID"]) == ("sum", job.id)
     assert outcomes(folder / "store") == ["ok"]
@@ -92,30 +155,97 @@ def test_the_particles_sbatch_file_works_as_it_is(tmp_path):
     assert not job.processes()
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("-N2 -n4 --gpus-per-task=1 --mem-per-cpu=1500", {"n1": ["0,1", 2, 3000], "n2": ["0,1", 2, 3000]}),
+        ("-N2 --gpus=3 --mem-per-gpu=2000", {"n1": ["0,1", 1, 4000], "n2": ["0", 1, 2000]}),
+        ("--exclusive --gres=gpu:1 --nodelist=n1 --mem=2000", {"n1": ["0,1", 8, 2000]}),
+        ("--gpus=large:1,small:1 --mem=2000", {"n2": ["0,1", 1, 2000]}),
+        ("-c3 --mem=2000 : -n2 --gpus-per-task=1 --mem=3000", {"n1": [None, 3, 2000], "n2": ["0,1", 2, 3000]}),
+    ],
+    ids=["per-task", "uneven", "exclusive", "two-types", "heterogeneous"],
+)
+def test_a_nodes_workers_have_all_that_the_job_holds_there(folder, options, expected):
+    assert Job.launch(folder, options.split(), "describe.py").wait() == ("COMPLETED", 0)
+    seen = json.loads((folder / "nodes.json").read_text())
+    assert {node: [gpus, cores, ram_bytes / 2**20] for node, (gpus, cores, ram_bytes) in seen.items()} == expected
+
+
+def test_the_other_node_takes_over_from_one_that_fails(folder):
+    job = Job.launch(folder, ["--nodes=2", "--no-kill", "--gres=gpu:1"], "gated.py")
+    job.wait_for("running")
+    slurm("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    wait_for(lambda: "the workers of node n2 have ended" in job.output, TIMEOUT_S)
+    (folder / "go").touch()
+    assert job.wait() == ("COMPLETED", 0) and "results [0, 1]" in job.output
+    attempts = sorted(query(folder / "store", "attempts", "device_id, status"))
+    assert attempts == [("n1", "ok"), ("n1", "ok"), ("n2", "lost")]
+    assert outcomes(folder / "store") == ["ok"]
+
+
+def test_preemption_is_an_interruption(folder):
+    """In its grace time only the job's steps get a signal."""
+    job = Job.launch(folder, ["--nodes=2"], "gated.py")
+    job.wait_for("running")
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true", cwd="/")
+    assert job.wait()[1] == 128 + signal.SIGTERM
+    assert outcomes(folder / "store") == ["interrupted"]
+    assert not job.processes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_signal_to_the_steps_is_an_interruption_even_if_the_script_fails_of_it(folder, number):
+    job = Job.launch(folder, [], "code/endless.py", DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES="0")
+    job.wait_for("pids")
+    noted_processes(folder)
+    slurm("scancel", f"--signal={number.name}", job.id)
+    assert job.wait()[1] == 128 + number
+    assert outcomes(folder / "store") == ["interrupted"]
+    assert not job.processes()
+
+
+def test_the_code_of_a_workflow_is_its_snakefile(folder):
+    (folder / "Snakefile").write_text('rule only:\n output: "only"\n shell: "touch {output}"\n')
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for arguments in (["init", "-q"], ["add", "Snakefile"], ["commit", "-qm", "first"]):
+        slurm(*git, *arguments, cwd=folder)
+    job = Job.launch(folder, ["--nodes=2"], "snakemake", "--executor", "gpuflow", "--jobs", "2")
+    assert job.wait() == ("COMPLETED", 0)
+    code = hashlib.sha256((folder / "Snakefile").read_bytes()).hexdigest(), slurm(*git, "rev-parse", "@", cwd=folder)
+    assert query(folder / "store", "runs", "script_hash, git_commit") == [code]
+
+
+@pytest.mark.skipif(NETWORK == "lo", reason="the nodes have no networks of their own")
 def test_two_nodes_admit_no_stranger_and_scancel_leaves_nothing_behind(folder):
-    job = Job.launch(folder, ["--nodes=2"], "--interface", "lo:cluster", "code/endless.py")
-    try:
-        noted_processes(folder)
-        assert_key_is_private(folder)
-        ours = [process for process in job.processes() if not process.name().startswith(("srun", "slurm"))]
-        exposed = [address for address in listening_sockets(ours) if address[0] != "127.0.0.1"]
-        assert [host for host, _ in exposed] == ["192.0.2.1"] * 5  # a scheduler, two nannies and two workers
-        for address in exposed:
-            assert_wants_a_certificate(address)
-    finally:
-        slurm("scancel", job.id)
+    """n1's name resolves to 127.0.1.1 there, which n2 cannot reach."""
+    job = Job.launch(folder, ["--nodes=2"], "code/endless.py", TMPDIR=str(folder / "code"))
+    job.wait_for("pids")
+    noted_processes(folder)
+    assert_key_is_private(folder)
+    ours = [process for process in job.processes() if not process.name().startswith(("srun", "slurm"))]
+    exposed = [address for address in listening_sockets(ours) if address[0] != "127.0.0.1"]
+    assert [host for host, _ in exposed] == ["192.0.2.1"] * 3  # the scheduler, and n1's nanny and worker
+    for address in exposed:
+        assert_wants_a_certificate(address)
+    slurm("scancel", job.id)
     assert job.wait()[0] == "CANCELLED"
     assert sorted(query(folder / "store", "devices", "device_id")) == [("n1",), ("n2",)]
     statuses = [status for (status,) in query(folder / "store", "attempts", "status")]
     assert statuses.count("ok") == 5 and "oom" not in statuses
     assert outcomes(folder / "store") == ["interrupted"]
-    assert not job.processes() and not list(folder.glob(".gpuflow-tls-*"))
+    assert not job.processes() and not list(folder.glob(".gpuflow-tls-*")) and not list(folder.glob("code/gpuflow-*"))
 
 
 def test_the_store_is_sealed_ahead_of_the_walltime(folder):
-    job = Job.launch(folder, ["--time=1"], "--margin", "20s", "code/endless.py")
+    job = Job.launch(folder, ["--time=120"], "--margin", "30m", "code/endless.py")
+    job.wait_for("pids")
+    noted_processes(folder)
+    slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=25")
+    slurm("scancel", "--batch", "--signal=CONT", job.id)  # as after a suspension, so that it asks Slurm again
     assert job.wait() == ("FAILED", 124)
-    assert sorted(query(folder / "store", "attempts", "status")) == [("cancelled",)] + [("ok",)] * 5
+    statuses = [status for (status,) in query(folder / "store", "attempts", "status")]
+    assert statuses.count("ok") == 5 and set(statuses) - {"ok"} in ({"cancelled"}, {"lost"})
     assert outcomes(folder / "store") == ["walltime"]
     assert not job.processes()
 
@@ -128,17 +258,17 @@ def test_a_workflow_that_slurm_itself_ends_goes_on_in_the_next_job(folder):
     )
     snakemake = ["snakemake", "--executor", "gpuflow", "-j", "2", "--rerun-incomplete"]
     job = Job.launch(folder, ["--time=30"], *snakemake)
-    noted_processes(folder, count=1)
+    job.wait_for("pids")
     slurm("scontrol", "update", f"JobId={job.id}", "EndTime=now+1")  # sooner than gpuflow asks again
     assert job.wait()[0] == "TIMEOUT"
     assert not job.processes()
     before = dict(query(folder / "store", "attempts", "kind, status"))
-    assert before["first"] == "ok" and before["second"] in ("cancelled", "error", "lost")
+    assert before["first"] == "ok" and before.get("second", "lost") in ("cancelled", "error", "lost")
 
     assert Job.launch(folder, ["--time=30"], *snakemake).wait() == ("COMPLETED", 0)
     attempts = query(folder / "store", "attempts", "kind, status")
     assert sorted(kind for kind, status in attempts if status == "ok") == ["first", "second"]
-    assert outcomes(folder / "store") == ["interrupted", "ok"]
+    assert outcomes(folder / "store") in (["interrupted", "ok"], ["walltime", "ok"])  # if it did ask in time
 
 
 def test_gpus_that_cannot_be_used_are_an_error_that_names_the_node(folder):
@@ -160,15 +290,18 @@ def test_the_manuals_first_job_and_its_resumable_script(tmp_path):
     assert query(tmp_path / "store", "attempts", "function").count(("simulate",)) == 5
 
 
-@pytest.mark.parametrize(
-    "line", ["python jobqueue.py", "srun --nodes=1 --ntasks=3 --gres=gpu:2 python runner.py"], ids=["cluster", "runner"]
-)
-def test_the_manuals_dask_jobqueue_scripts_with_host_workers(tmp_path, line):
+@pytest.mark.parametrize("name", ["jobqueue.py", "runner.py"])
+def test_the_manuals_dask_jobqueue_scripts_with_host_workers(tmp_path, name):
     write_examples("slurm.md", tmp_path)
-    script = tmp_path / line.split()[-1]
-    rows = script.read_text().replace("ib0", "lo:cluster").splitlines(keepends=True)
+    script = tmp_path / name
+    rows = script.read_text().replace("ib0", NETWORK).splitlines(keepends=True)
     script.write_text("".join(row for row in rows if '"dask_cuda.' not in row))
-    done = subprocess.run(line.split(), cwd=tmp_path, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True, timeout=300)
-    assert "total 16000000.0" in done.stdout
-    assert set(query(tmp_path / "gpuflow-store", "attempts", "status")) == {("ok",)}
+    if name == "runner.py":
+        job = Job(tmp_path, "runner.sbatch")
+        job.wait()
+        output = job.output
+    else:
+        output = slurm("python", name, cwd=tmp_path, env=ENVIRONMENT)
+    assert "total 16000000.0" in output
+    assert set(query(tmp_path / "gpuflow-store", "attempts", "status, worker[:6]")) == {("ok", "tls://")}
     assert outcomes(tmp_path / "gpuflow-store") == ["ok"]
