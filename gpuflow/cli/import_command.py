@@ -5,12 +5,11 @@ from pathlib import Path
 
 import click
 
-from gpuflow.analysis.vocabulary import counted
+from gpuflow.analysis.vocabulary import counted, listed, peak_words
 from gpuflow.cli.importing import Imported, import_files
 from gpuflow.cli.options import json_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.records import Row
-from gpuflow.units import format_size
 
 #: So that the table fits a terminal.
 _KINDS_SHOWN = 20
@@ -31,9 +30,9 @@ _FORMATS = {
     type=click.Choice(["cuda", "host"]),
     default="host",
     show_default=True,
-    help="Whose memory the tasks' peaks are: `cuda` for a GPU's.",
+    help="`cuda` takes a table's peaks, or a trace's GPU columns, as a GPU's history. Figures of RAM stay `host`.",
 )
-@click.option("--kind", metavar="NAME", help="The rule or kind of the tasks whose file names none.")
+@click.option("--kind", metavar="NAME", help="The kind of the tasks whose file names none. It replaces an earlier one.")
 @json_option
 def main(files: tuple[Path, ...], store: str, backend: str, kind: str | None, as_json: bool) -> None:
     """Add another tool's trace or profile to a store.
@@ -63,6 +62,8 @@ def _outline(imported: Imported) -> Row:
         "table": imported.table,
         "added": len(imported.rows),
         "already_stored": imported.skipped,
+        "replaced": len(imported.replaced),
+        "backends": Counter(row["backend"] for row in imported.rows if imported.table == "attempts"),
         "kinds": Counter(row["kind"] for row in imported.rows if imported.table == "attempts"),
         "has_guessed_kinds": imported.has_guessed_kinds,
     }
@@ -74,7 +75,8 @@ def _report(imported: Imported, backend: str) -> None:
     if not imported.rows:
         print_line(f"Added nothing: the store already has the {counted(imported.skipped, noun)} of {origin}.")
     else:
-        history = f", as {backend} history" if noun == "task" else ""
+        backends = sorted({row["backend"] for row in imported.rows}) if noun == "task" else []
+        history = f", as {' and '.join(backends)} history" if backends else ""
         print_line(f"Added {counted(len(imported.rows), noun)} from {origin} in run {imported.run_id}{history}.")
         if imported.skipped:
             print_line(f"The store already had {counted(imported.skipped, 'other task')}.")
@@ -82,6 +84,13 @@ def _report(imported: Imported, backend: str) -> None:
             print_line("`gpuflow kernels` classifies them.")
         else:
             _print_kinds(imported.rows)
+            if backend == "cuda" and (on_host := sum(row["backend"] == "host" for row in imported.rows)):
+                print_line(f"Only RAM was measured for {counted(on_host, 'task')}, which will inform no GPU's model.")
+    if imported.replaced:
+        kinds = listed(sorted({row["kind"] for row in imported.replaced}))
+        print_line(f"Removed the {counted(len(imported.replaced), 'task')} that an earlier import stored as {kinds}.")
+    if imported.unused_gpu_peaks:
+        print_line(f"--backend cuda adds the GPU memory of {counted(imported.unused_gpu_peaks, 'task')}.")
     if imported.has_guessed_kinds:
         print_line("The rule's name was taken from the file's path. If that is wrong, import again with --kind RULE.")
 
@@ -97,13 +106,13 @@ def _print_kinds(rows: list[Row]) -> None:
 
 
 def _cells(rows: list[Row]) -> list[object]:
-    peaks = [row["peak_bytes"] for row in rows if row["peak_bytes"] is not None]
+    peaks = [(row["peak_bytes"], row["peak_is_lower_bound"]) for row in rows if row["peak_bytes"] is not None]
     features = list(dict.fromkeys(name for row in rows for name in row["features"]))
     return [
         rows[0]["kind"],
         len(rows),
         sum(row["status"] != "ok" for row in rows),
         len(rows) - len(peaks),
-        format_size(max(peaks, default=None)),
+        peak_words(*max(peaks, default=(None, None))),
         ", ".join(features[:_FEATURES_SHOWN]) + (", ..." if len(features) > _FEATURES_SHOWN else "") or None,
     ]

@@ -16,9 +16,11 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from gpuflow import __version__
+from gpuflow.cli.reimporting import PREFIX, EarlierImports, origin_of
 from gpuflow.errors import InputError
 from gpuflow.formats import files
 from gpuflow.formats.traces import Trace, TracedTask, snakemake
+from gpuflow.formats.traces.rule_names import RuleNames
 from gpuflow.programs.kinds import features_from
 from gpuflow.records import Row
 from gpuflow.store import read, write_sealed
@@ -26,9 +28,6 @@ from gpuflow.store.conversion import storable_text
 from gpuflow.store.layout import Layout, StorePath
 from gpuflow.tasks import redact_row, redact_text, secrets_in, with_file_features
 from gpuflow.tasks.hints import MAX_NAME_LENGTH
-
-#: Of the ids of imported runs and attempts.
-_PREFIX = "import-"
 
 
 @dataclass
@@ -42,6 +41,10 @@ class Imported:
     rows: list[Row] = field(default_factory=list)
     #: How many rows the store had already.
     skipped: int = 0
+    #: The stored rows of the same tasks under another kind, which are removed.
+    replaced: list[Row] = field(default_factory=list)
+    #: How many tasks have a GPU's figures that were not asked for.
+    unused_gpu_peaks: int = 0
     run_id: str = ""
     has_guessed_kinds: bool = False
     occurrences: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -58,14 +61,21 @@ def import_files(
     """Nothing is written unless every file can be read."""
     if kind is not None and not _is_kind(kind):
         raise InputError(f"--kind must be a name of 1 to {MAX_NAME_LENGTH} printable characters, not {kind!r:.60}")
-    stored = _StoredTasks(store)
+    stored, earlier, rule_names = _StoredTasks(store), EarlierImports(store), RuleNames()
     runs: dict[object, Imported] = {}
     for path in {os.path.realpath(path): path for path in paths}.values():
         try:
             found = files.read(files.load(path))
             if isinstance(found, Trace):
                 run = runs.setdefault(found.source, Imported(found.source, "attempts"))
-                _add_trace(run, found, path, stored, backend, kind)
+                unnamed = [task.row for task in found.tasks if not task.row["kind"]]
+                is_guessed = kind is None and found.source == snakemake.SOURCE and len(unnamed) == len(found.tasks)
+                for row in unnamed:
+                    row["extra"] = {**row.get("extra", {}), "file": origin_of(path)}
+                default_kind = storable_text(rule_names.of(path)) if is_guessed else kind
+                _add_trace(run, found, stored, backend, default_kind, is_guessed=is_guessed)
+                if kind is not None:
+                    run.replaced += earlier.misnamed(unnamed, path, {task.row["kind"] for task in found.tasks})
             else:
                 run = runs[path] = Imported(found[0]["method"], "kernels", rows=found)
             run.paths.append(path)
@@ -73,6 +83,9 @@ def import_files(
             raise InputError(f"cannot import {str(path)!r}: {error}") from None
     for run in runs.values():
         _write(run, store)
+    # Last, so that an interrupted import loses nothing, and its repeat completes it.
+    if replaced := [row for run in runs.values() for row in run.replaced]:
+        earlier.remove(replaced)
     return list(runs.values())
 
 
@@ -85,7 +98,7 @@ class _StoredTasks:
         self.counts: list[int] = []
         if Layout.at(store).tables.is_dir():
             rows = read(store, columns=["attempt_id", "run_id"])
-            rows = rows.filter(pc.starts_with(rows["attempt_id"], _PREFIX))
+            rows = rows.filter(pc.starts_with(rows["attempt_id"], PREFIX))
             self._ids.update(rows["attempt_id"].to_pylist())
             self.counts = sorted(set(pc.value_counts(rows["run_id"]).field("counts").to_pylist()))
         self._earlier_tasks = {attempt_id.rpartition("-")[0] for attempt_id in self._ids}
@@ -97,13 +110,18 @@ class _StoredTasks:
         return attempt_id in self._ids or (of_any_kind and attempt_id.rpartition("-")[0] in self._earlier_tasks)
 
 
-def _add_trace(run: Imported, trace: Trace, path: Path, stored: _StoredTasks, backend: str, kind: str | None) -> None:
+def _add_trace(
+    run: Imported, trace: Trace, stored: _StoredTasks, backend: str, default_kind: str | None, *, is_guessed: bool
+) -> None:
     if not trace.tasks:
         raise InputError("it lists no tasks")
-    is_guessed = kind is None and trace.source == snakemake.SOURCE and not any(t.row["kind"] for t in trace.tasks)
     run.has_guessed_kinds |= is_guessed
-    default_kind = storable_text(snakemake.guess_rule(path.absolute())) if is_guessed else kind
     for number, task in enumerate(trace.tasks, 1):
+        if task.on_gpu and backend == "cuda":
+            task.row.update(task.on_gpu)
+            task.identity = task.identity and (task.identity, task.row["peak_bytes"])
+        elif task.on_gpu:
+            run.unused_gpu_peaks += 1
         _complete(task.row, number, backend, default_kind)
     # Each of Snakemake's files is a job of its own, even if its figures equal another's. Other traces may overlap.
     ids = _attempt_ids(trace.tasks, run.occurrences if trace.source == snakemake.SOURCE else Counter(), stored)
@@ -114,7 +132,7 @@ def _add_trace(run: Imported, trace: Trace, path: Path, stored: _StoredTasks, ba
             continue
         stored.add(attempt_id)
         row = task.row
-        row.update(attempt_id=attempt_id, key=row["key"] or f"{row['kind']}-{attempt_id[len(_PREFIX) :][:10]}")
+        row.update(attempt_id=attempt_id, key=row["key"] or f"{row['kind']}-{attempt_id[len(PREFIX) :][:10]}")
         row["dependencies"] = [ids[parent] for parent in task.parents] or None
         run.rows.append(row)
 
@@ -173,7 +191,7 @@ def _attempt_ids(tasks: list[TracedTask], seen: Counter[tuple[str, str]], stored
 
     def id_of(index: int, length: int) -> str:
         own = _fingerprint([marks[index], occurrences[index], None if tasks[index].identity else whole(length)])
-        return f"{_PREFIX}{own}-{_fingerprint(tasks[index].row['kind'])[:8]}"
+        return f"{PREFIX}{own}-{_fingerprint(tasks[index].row['kind'])[:8]}"
 
     ids: list[str] = []
     while (start := len(ids)) < len(tasks):
@@ -198,7 +216,9 @@ def _write(run: Imported, store: StorePath) -> None:
     if not run.rows:
         return
     contents = sorted(row.get("attempt_id") or _fingerprint(row) for row in run.rows)
-    run.run_id = _PREFIX + _fingerprint(contents)[:12]
+    # A part's name is never used twice, even if a kind is changed and then changed back.
+    contents += sorted({row["run_id"] for row in run.replaced})
+    run.run_id = PREFIX + _fingerprint(contents)[:12]
     for row in run.rows:
         row["run_id"] = run.run_id
     description = {
@@ -207,7 +227,7 @@ def _write(run: Imported, store: StorePath) -> None:
         "source": run.source,
         "started_at": time.time(),
         "versions": {"gpuflow": __version__},
-        "extra": {"file": os.path.abspath(run.paths[0]), "files": len(run.paths)},
+        "extra": {"file": origin_of(run.paths[0]), "files": len(run.paths)},
     }
     if not write_sealed(store, run.run_id, {"runs": [redact_row(description)], run.table: run.rows}):
         run.rows, run.skipped = [], run.skipped + len(run.rows)

@@ -99,6 +99,8 @@ def _trace_in(table: TaskTable | None) -> Trace:
     if table is None:
         raise InputError(_UNKNOWN_FORMAT)
     labels = table.labels
+    if nextflow.is_header(labels) and not {"peakrss", "hash"}.isdisjoint(labels):
+        labels = [name for name in labels if not nextflow.is_gpu_peak(name)]
     matches = {
         "a Nextflow trace": nextflow.is_header(labels) and ("peakrss" in labels or not plain.is_header(labels)),
         "a Snakemake benchmark": snakemake.is_header(labels),

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from gpuflow.cli import importing, main
 from gpuflow.errors import InputError
 from gpuflow.formats import tables
-from gpuflow.store import compact, read, recent_attempts
+from gpuflow.store import StoreWriter, compact, read, recent_attempts
 from gpuflow.store.conversion import to_batch, to_table
 from gpuflow.tasks import task
 from tests import clusters
@@ -206,7 +206,58 @@ def test_benchmark_files_are_one_run_and_a_wrong_guess_of_the_rule_can_be_put_ri
     assert "--kind RULE" in imported(*paths)
     assert "Added nothing" in imported(paths[1], "--kind", "align")
     assert (list(sealed()["kind"]), len(read(STORE, "runs"))) == (["align"] * 4, 1)
-    assert "Added 2 tasks" in imported(paths[0], "--kind", "bwa")
+    assert "Removed the 2 tasks that an earlier import stored as align" in imported(paths[0], "--kind", "bwa")
+    assert sorted(sealed()["kind"]) == ["align", "align", "bwa", "bwa"]
+
+
+@pytest.mark.parametrize("text", [SNAKEMAKE, "n,peak_bytes\n1,5\n2,6\n"], ids=["snakemake", "plain"])
+def test_only_the_latest_kind_of_a_file_is_in_force(text):
+    imported(save(text, "twin"), "--kind", "twin")
+    for step, kind in enumerate("ababb"):
+        imported(save(text), "--kind", kind)
+        assert sorted(sealed()["kind"]) == [kind, kind, "twin", "twin"]
+        assert sorted(recent_attempts(STORE).kinds()) == [("host", kind), ("host", "twin")]
+        assert set(read(STORE, "runs")["run_id"].to_pylist()) == set(sealed()["run_id"])
+        if step == 1:
+            compact(STORE)
+    os.rename("trace.txt", "moved")
+    imported("moved", "--kind", "c")
+    assert sorted(sealed()["kind"]) == ["c", "c", "twin", "twin"]
+
+
+def test_a_kind_is_put_right_once_no_run_is_writing():
+    imported(save(SNAKEMAKE), "--kind", "a")
+    writer = StoreWriter(STORE)
+    try:
+        writer.append("events", {"run_id": "live", "event": "warning"})
+        writer.flush()
+        result = gpuflow("import", "trace.txt", "--kind", "b")
+    finally:
+        writer.close()
+    assert result.exit_code == 1 and "still in force" in result.output
+    imported("trace.txt", "--kind", "b")
+    assert list(sealed()["kind"]) == ["b", "b"]
+
+
+@pytest.mark.parametrize("text", [NEXTFLOW_RAW, SNAKEMAKE, WFFORMAT, "kind,max_rss_mb\na,1"], ids=range(4))
+def test_ram_never_becomes_a_gpu_s_history(text):
+    assert "Only RAM was measured" in imported(save(text), "--backend", "cuda")
+    assert set(sealed()["backend"]) == {"host"}
+
+
+@pytest.mark.parametrize(
+    ("heading", "cell", "is_lower_bound"),
+    [("peak_gpu_mem", "2 GB", False), ("max_gpu_memory_mib", "2048", False), ("avg_gpu_mem", 2**31, True)],
+)
+def test_a_nextflow_trace_s_gpu_columns(heading, cell, is_lower_bound):
+    save(f"process,peak_rss,gpu_mem,%gpu_mem,{heading}\nfold,1 GB,80 GB,2.5%,{cell}\nplot,1 MB,-,-,-\n")
+    assert "--backend cuda adds the GPU memory of 1 task" in imported("trace.txt", "--store", "other")
+    imported("trace.txt", "--backend", "cuda")
+    columns = ["backend", "peak_bytes", "peak_is_lower_bound", "host_peak_bytes"]
+    assert [list(row.values()) for row in read(STORE, columns=columns).to_pylist()] == [
+        ["cuda", 2**31, is_lower_bound, 2**30],
+        ["host", 2**20, False, None],
+    ]
 
 
 def test_what_snakemake_really_writes():

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from gpuflow.errors import InputError
-from gpuflow.formats.profiles import ncu, nvprof
+from gpuflow.formats.profiles import ncu, ncu_headings, nvprof
 from gpuflow.formats.profiles.kernels import Line, kernel_rows
 from gpuflow.records import Row
 
@@ -13,7 +13,7 @@ __all__ = ["is_profile", "read_profile"]
 
 _BANNER = re.compile(r"==(PROF==|ERROR== ERR_NVGPU|WARNING== No kernels|\d*== (NVPROF is profiling|Profiling result))")
 #: Every banner, header and heading has one of these. Most other files have none, and are not read line by line.
-_TELLING_WORDS = ("==", "kernel", "stream", "invocation", "time(%)", "grid")
+_TELLING_WORDS = ("==", "kernel", "context", "stream", "invoc", "cations", "time(%)", "grid")
 _COMPLAINT = re.compile(r"==(ERROR|WARNING)==|=+\d*=+ (Error|Warning):|No kernels were profiled")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -43,6 +43,6 @@ def read_profile(text: str) -> list[Row]:
 def _lines(text: str) -> Iterator[Line]:
     text = unicodedata.normalize("NFKC", text.removeprefix("\ufeff"))  # chiefly for no-break spaces
     text = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in ncu_headings.unwrapped(text.split("\n")):
         if line := line.strip(" "):
             yield number, line

@@ -124,6 +124,11 @@ _PIPES = {"integer": "alu", "fp16": "fp16", "fp32": "fma", "fp64": "fp64", "tens
 for _work, _pipe in _PIPES.items():
     _SOURCES[f"{_work}_utilisation"] += [f"sm__pipe_{_pipe}_cycles_active{base}" for base in (_ACTIVE, _ELAPSED)]
     _SOURCES[f"{_work}_issued"] = [f"sm__inst_executed_pipe_{_pipe}{_ACTIVE}"]
+#: Blackwell's matrix instructions run on `tc`, and older ones on `tensor`, of which a profile may have only the parts.
+_TENSOR_PIPES = ("tc", *(f"tensor_{part}_{mma}" for part in ("op", "subpipe") for mma in ("hmma", "imma", "dmma")))
+for _pipe in _TENSOR_PIPES:
+    _SOURCES[_pipe] = [f"sm__pipe_{_pipe}_cycles_active{base}" for base in (_ACTIVE, _ELAPSED)]
+_SOURCES["tc"].append("TC")
 for _shape in ("grid", "block"):
     _SOURCES[f"{_shape}_size"] = [f"{_shape} size", f"launch__{_shape}_size"]
     for _axis in "xyz":
@@ -201,6 +206,8 @@ def counters_from(values: Mapping[str, float]) -> dict[str, float]:
     for name, parts in _SUMS:
         if name not in known and parts.keys() <= known.keys():
             known[name] = sum(weight * known[part] for part, weight in parts.items())
+    if tensor_pipes := [known.pop(pipe) for pipe in _TENSOR_PIPES if pipe in known]:
+        known["tensor_utilisation"] = max(known.get("tensor_utilisation", 0.0), *tensor_pipes)
     if "active_cycles" in known and known.get("cycles", 0) >= 1:
         known.setdefault("sm_activity", min(known["active_cycles"] / known["cycles"], 1.0))
     return {name: value for name, value in sorted(known.items()) if name not in _INGREDIENTS}

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from gpuflow.errors import InputError
+from gpuflow.formats.profiles import ncu_headings
 from gpuflow.formats.profiles.kernels import UNITS, KernelReading, Line, PrintedValue, cut_short
 from gpuflow.formats.profiles.metrics import metric_label, our_name
 from gpuflow.formats.tables import Header, find_header
@@ -16,13 +17,6 @@ _DEVICE_NAME = "device__attribute_display_name"
 #: Rows that agree in these describe the same launch, or the same summary of launches.
 _IDENTITY = ("id", "process id", "host name", "kernel name", "block size", "grid size", "device", "device id")
 
-#: What follows a kernel's name, with commas between. Versions differ in which they print, and in the order.
-_FACT = re.compile(
-    r"(?P<what>Context|Green Context|Stream|Device|CC|Invocations|Block Size|Grid Size) (?P<value>\d\S*)"
-    r"|(?P<invocations>\d\S*) invocations?"
-    r"|\d{4}-\S+-\d\d [\d:]+"
-)
-_SHAPE = re.compile(r" (\([^()]*\))x(\([^()]*\))$")
 _DEVICE_HEADING = re.compile(r"Device \d+, CC (\d+\.\d+)")
 _VALUES_START = re.compile(r" (?=\d)")
 _NUMBER = re.compile(r"\d{1,3}(?: \d{3})+(?:[.,]\d+)?|\S+")
@@ -31,7 +25,7 @@ _DEVICE_NAME_LINE = re.compile(r"(device__attribute_display_name) (.+)")
 
 
 def is_header(line: str) -> bool:
-    return _csv_header(line) is not None or _heading(line) is not None
+    return _csv_header(line) is not None or ncu_headings.parse(line) is not None
 
 
 def read(lines: Sequence[Line]) -> list[KernelReading]:
@@ -114,34 +108,21 @@ def _read_text(lines: Sequence[Line]) -> list[KernelReading]:
     for number, line in lines:
         if device := _DEVICE_HEADING.fullmatch(line):
             capability = device[1]
-        elif heading := _heading(line):
-            readings.append(_start(*heading, capability, number))
+        elif heading := ncu_headings.parse(line):
+            readings.append(_start(heading, capability, number))
         elif readings:
             _add_line(readings[-1], " ".join(line.split()), number)
     return readings
 
 
-def _heading(line: str) -> tuple[str, dict[str, str]] | None:
-    if ", Stream " not in line and "nvocation" not in line:
-        return None
-    parts, facts = line.rstrip().split(", "), {}
-    while len(parts) > 1 and (fact := _FACT.fullmatch(parts[-1])):
-        parts.pop()
-        if fact["what"] or fact["invocations"]:
-            facts[fact["what"] or "Invocations"] = fact["value"] or fact["invocations"]
-    name = ", ".join(parts).strip()
-    is_summary = "Invocations" in facts and (len(facts) > 1 or _SHAPE.search(name))
-    return (name, facts) if name and (is_summary or {"Context", "Stream"} <= facts.keys()) else None
-
-
-def _start(name: str, facts: dict[str, str], capability: str, number: int) -> KernelReading:
-    grid, block = facts.get("Grid Size", ""), facts.get("Block Size", "")
-    if shape := _SHAPE.search(name):
-        name, grid, block = name[: shape.start()], shape[1], shape[2]
+def _start(heading: ncu_headings.Heading, capability: str, number: int) -> KernelReading:
+    name, facts = heading
+    if not name:
+        raise InputError(f"line {number} is the end of a kernel's heading, and its name is not above it")
     reading = KernelReading(name, compute_capability=facts.get("CC", capability))
     reading.add("launches", PrintedValue(facts.get("Invocations", ""), "", number))
-    reading.add_shape("grid", grid, number)
-    reading.add_shape("block", block, number)
+    reading.add_shape("grid", facts.get("Grid Size", ""), number)
+    reading.add_shape("block", facts.get("Block Size", ""), number)
     return reading
 
 

@@ -8,12 +8,14 @@ from gpuflow.records import Row
 
 @dataclass(slots=True)
 class TracedTask:
-    #: Columns of `attempts`. Its `kind` is None if the file does not say, and its `features` are not yet redacted.
+    #: Columns of `attempts`. Its `kind` and `backend` are None if the file does not say, and nothing is redacted yet.
     row: Row
     #: What tells it from any other task in any file, however that was saved. None if nothing does.
     identity: object = None
     #: The positions in the trace of the tasks that it waited for.
     parents: list[int] = field(default_factory=list)
+    #: The columns that differ as a GPU's history, if the file measured its GPU beside its RAM.
+    on_gpu: Row | None = None
 
 
 @dataclass

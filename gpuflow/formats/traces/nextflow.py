@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
-from gpuflow.formats.columns import TaskTable
-from gpuflow.formats.quantities import BINARY_SIZES
+from gpuflow.formats.columns import TaskTable, present
+from gpuflow.formats.quantities import BINARY_SIZES, terms
 from gpuflow.formats.traces import TracedTask, rows_from
 
 SOURCE = "nextflow"
@@ -21,6 +22,13 @@ _TAG = re.compile(r" +\(.*", re.DOTALL)
 #: What Nextflow writes when a task left no exit code.
 _NO_EXIT_CODE = 2**31 - 1
 _EXTRA = ("hash", "read_bytes", "requested_bytes")
+#: Nextflow's own trace has no GPU columns; patched versions and plugins add them. `gpu_mem` is the card's size.
+_GPU_MEMORY = "(?:gpumem(?:ory)?|vram)(?:used|usage)?"
+_GPU_UNIT = f"(?P<unit>{'|'.join(BINARY_SIZES)})?"
+_GPU_PEAK, _GPU_MEAN = (
+    re.compile(f"(?:{word}{_GPU_MEMORY}|{_GPU_MEMORY}{word}|gpu{word}mem(?:ory)?(?:used)?){_GPU_UNIT}")
+    for word in ("(?:peak|max)", "(?:avg|mean)")
+)
 
 
 def is_header(labels: Collection[str]) -> bool:
@@ -29,13 +37,21 @@ def is_header(labels: Collection[str]) -> bool:
     return is_measured and bool(names & {"process", "name"})
 
 
+def is_gpu_peak(label: str) -> bool:
+    return _GPU_PEAK.fullmatch(label) is not None
+
+
 def read(table: TaskTable) -> list[TracedTask]:
+    table = _in_raw_units(table)
     records = rows_from(
         **{name: table.texts(name) for name in ("process", "name", "hash", "status", "hostname")},
         exit=table.values("exit"),
         attempt=table.counts("attempt"),
         # Nextflow's MB is 2**20 bytes, and a bare duration is in milliseconds.
         peak=table.sizes("peakrss", BINARY_SIZES),
+        rss=table.sizes("rss", BINARY_SIZES),
+        gpu_peak=_gpu_sizes(table, _GPU_PEAK),
+        gpu_mean=_gpu_sizes(table, _GPU_MEAN),
         read_bytes=table.sizes("rchar", BINARY_SIZES),
         requested_bytes=table.sizes("memory", BINARY_SIZES),
         input=table.sizes("inputsize", BINARY_SIZES),
@@ -68,12 +84,44 @@ def read(table: TaskTable) -> list[TracedTask]:
             "ended_at": ended_at,
             "duration_s": record["realtime"],
             # It is 0 for a task that ended before it was first looked at.
-            "peak_bytes": record["peak"] or None,
+            "peak_bytes": record["peak"] or record["rss"] or None,
+            "peak_is_lower_bound": not record["peak"],
+            "backend": "host",
             "input_bytes": record["input"],
             # What a task read is not known before it runs, and may be many times its input, so it is no feature.
             "extra": {name: record[name] for name in _EXTRA if record[name] is not None},
         }
         # The trace of a resumed run lists the cached tasks again, with the same hash and figures.
-        identity = record["hash"] and (record["hash"].lower(), row["key"], row["peak_bytes"], row["duration_s"])
-        tasks.append(TracedTask(row, identity))
+        identity = record["hash"] and (record["hash"].lower(), row["key"], record["peak"] or None, row["duration_s"])
+        task = TracedTask(row, identity)
+        if gpu_bytes := record["gpu_peak"] or record["gpu_mean"]:
+            task.on_gpu = {
+                "backend": "cuda",
+                "peak_bytes": gpu_bytes,
+                "peak_is_lower_bound": not record["gpu_peak"],
+                "host_peak_bytes": record["peak"] or None,
+            }
+        tasks.append(task)
     return tasks
+
+
+def _gpu_sizes(table: TaskTable, form: re.Pattern[str]) -> list[int | None]:
+    match = next(filter(None, map(form.fullmatch, table.labels)), None)
+    return table.sizes(match and match[0], BINARY_SIZES, BINARY_SIZES.get(match["unit"], 1.0) if match else 1.0)
+
+
+def _in_raw_units(table: TaskTable) -> TaskTable:
+    """Old traces can have each field twice: rounded for people, and as a bare number. The exact one is kept."""
+
+    def is_raw(position: int) -> bool:
+        found = [terms(str(cell)) for row in table.rows if (cell := present(row[position])) is not None]
+        return bool(found) and all(len(each) == 1 and not each[0].unit for each in found)
+
+    labels = table.labels
+    raw = [position for position, name in enumerate(labels) if labels.count(name) > 1 and is_raw(position)]
+    exact = {labels[position] for position in raw}
+    if not exact:
+        return table
+    kept = [position for position, name in enumerate(labels) if position in raw or name not in exact]
+    rows = [[row[position] for position in kept] for row in table.rows]
+    return replace(table, headings=[table.headings[position] for position in kept], rows=list(rows))

@@ -64,6 +64,8 @@ def read(table: TaskTable) -> list[TracedTask]:
         features=_features(table, {kind, peak, size, duration}, peak),
         usage=_usages(table),
     )
+    if "rss" in (peak or ""):
+        rows = [row | {"backend": row["backend"] or "host"} for row in rows]
     # Two tasks can agree in all their figures, but hardly in when they ran as well.
     return [
         TracedTask(row, (row["key"], row["started_at"], row["ended_at"], row["peak_bytes"], row["duration_s"]))

@@ -5,8 +5,6 @@ import re
 import warnings
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import pairwise
-from pathlib import PurePath
 from typing import Any
 
 from gpuflow.formats.columns import TaskTable
@@ -17,22 +15,11 @@ SOURCE = "snakemake"
 
 #: Snakemake's MB.
 _MIB = 2**20
-_BENCHMARK_WORD = re.compile(r"(?:^|[._-])bench(?:mark)?s?(?=$|[._-])", re.IGNORECASE)
-_SUFFIXES = re.compile(r"(\.(tsv|csv|txt|tab|jsonl?|log|parquet|gz|bz2|xz|zst|zip))+$", re.IGNORECASE)
 _PARSING_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 
 def is_header(labels: Collection[str]) -> bool:
     return "s" in labels and ("hms" in labels or "maxrss" in labels)
-
-
-def guess_rule(path: PurePath) -> str:
-    """For files that do not name it. Most are `benchmarks/RULE/SAMPLE.tsv` or `RULE.benchmark.txt`."""
-    folders = path.parent.parts[-3:]
-    for folder, below in pairwise(folders):
-        if _BENCHMARK_WORD.fullmatch(folder):
-            return below
-    return _BENCHMARK_WORD.sub("", _SUFFIXES.sub("", path.name)).strip("._-") or path.parent.name or path.name
 
 
 def read(table: TaskTable) -> list[TracedTask]:
@@ -55,6 +42,7 @@ def read(table: TaskTable) -> list[TracedTask]:
         ]
         row = {
             "kind": record["rule"],
+            "backend": "host",
             # Snakemake keeps no benchmark of a job that failed.
             "status": "ok",
             "duration_s": record["seconds"],

@@ -61,6 +61,7 @@ def _row(entry: Row, sizes: dict[str, float | None]) -> Row:
         "started_at": started_at,
         "ended_at": None if started_at is None or duration_s is None else started_at + duration_s,
         "duration_s": duration_s,
+        "backend": "host",
         "peak_bytes": round(peak_bytes) or None,
         "energy_j": energy_j,
         "input_files": files["input"] or None,

@@ -2,6 +2,7 @@ import csv
 import io
 import math
 import re
+import textwrap
 
 import pytest
 
@@ -167,3 +168,33 @@ def test_both_tools_give_the_same_counters():
         "l2_bytes": 128_000,
     }
     assert read_profile(ncu)[0]["counters"] == read_profile(nvprof)[0]["counters"] == expected
+
+
+@pytest.mark.parametrize("layout", [name for name in NCU if name.endswith(".txt")])
+def test_a_heading_that_was_wrapped_at_any_width(layout):
+    def between_words(line, width):
+        return textwrap.fill(line, width, subsequent_indent=" " * 10, break_long_words=False, break_on_hyphens=False)
+
+    def as_a_terminal(line, width):
+        return "\n".join(line[start : start + width] for start in range(0, len(line), width))
+
+    expected = read_profile(NCU[layout])
+    for wrap in (between_words, as_a_terminal):
+        for width in range(40, 110):
+            text = "\n".join(wrap(line, width) if BLUR in line else line for line in NCU[layout].split("\n"))
+            assert read_profile(text) == expected, (wrap.__name__, width)
+
+
+def test_a_name_above_its_shape_and_right_below_the_last_kernel():
+    launch = "  {}\n  (8, 1, 1)x(32, 1, 1), Context 1, Stream 7, Device 0, CC 8.6\n    Duration   us   {}\n"
+    rows = read_profile(launch.format("blur(float *)", 90) + launch.format("sgemm_nn", 10))
+    assert [(row["name"], row["duration_s"]) for row in rows] == [("blur(float *)", 9e-5), ("sgemm_nn", 1e-5)]
+
+
+@pytest.mark.parametrize(("older", "tc", "expected"), [(4, 40, 0.4), (30, 0, 0.3)])
+def test_the_busier_of_blackwell_s_tensor_pipes_counts(older, tc, expected):
+    metric = "    sm__pipe_{}_cycles_active.avg.pct_of_peak_sustained_active  %  {}\n"
+    text = (
+        "  gemm (1, 1, 1)x(32, 1, 1), Context 1, Stream 7\n" + metric.format("tensor", older) + metric.format("tc", tc)
+    )
+    assert read_profile(text)[0]["counters"] == {"tensor_utilisation": expected}

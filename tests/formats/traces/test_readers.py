@@ -1,6 +1,5 @@
 import io
 import json
-from pathlib import PurePath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,7 +7,6 @@ import pytest
 
 from gpuflow.errors import InputError
 from gpuflow.formats import files
-from gpuflow.formats.traces import snakemake
 from tests.formats.traces import samples
 
 
@@ -47,12 +45,18 @@ def test_snakemake_s_extended_columns_in_tsv_and_in_json_lines():
     assert row["input_files"] == [{"path": "a.fq", "size": 3 * 2**19, "mtime": None}]
 
 
-@pytest.mark.parametrize(
-    "path",
-    ["benchmarks/align/s1.tsv", "benchmarks/align.tsv", "out/align.benchmark.txt.gz", "align/benchmark.tsv"],
-)
-def test_a_rule_is_guessed_from_the_usual_paths(path):
-    assert snakemake.guess_rule(PurePath("/work", path)) == "align"
+def test_an_old_nextflow_trace_with_each_field_in_both_units():
+    head, human, raw = "realtime\tpeak_rss", "1m 2s\t1.5 GB", "62400\t1610612000"
+    for cells in (f"{human}\t{raw}", f"{raw}\t{human}"):
+        (row,) = rows(f"name\t{head}\t{head}\nalign (1)\t{cells}\n")
+        assert (row["peak_bytes"], row["duration_s"]) == (1610612000, 62.4)
+    with pytest.raises(InputError, match="two columns are named"):
+        rows(f"name\t{head}\t{head}\nalign (1)\t{raw}\t1\t2\n")
+
+
+def test_nextflow_s_last_rss_is_a_lower_bound_where_there_is_no_peak():
+    found = rows("name,realtime,rss,peak_rss\na,1s,1 MB,-\na,1s,1 MB,2 MB\n")
+    assert [(row["peak_bytes"], row["peak_is_lower_bound"]) for row in found] == [(2**20, True), (2**21, False)]
 
 
 @pytest.mark.parametrize("text", [samples.WFFORMAT, samples.WFFORMAT_OLD], ids=["1.5", "1.2"])
