@@ -7,12 +7,13 @@ one rename of the table's folder commits it: a crash can leave a table's folder 
 import json
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuflow.errors import StoreError
 from gpuflow.records import SCHEMAS
@@ -47,12 +48,34 @@ class Compaction:
 def compact(store: StorePath) -> Compaction:
     """Seal the journals of writers that are gone, set damaged parts aside, and merge the rest."""
     layout = Layout.existing(store)
+    with _alone_in(layout) as own_journal:
+        return _compact(layout, own_journal)
+
+
+def remove_rows(store: StorePath, table: str, column: str, values: Collection[str]) -> None:
+    """Merge the parts that hold such sealed rows into one without them."""
+    if not values:
+        return
+    layout, unwanted = Layout.existing(store), pc.field(column).isin(list(values))
+
+    def must_merge(path: Path) -> bool:
+        with suppress(parts.DamagedPart), parts.open_part(path, table) as part:
+            # A table has at most one merged part.
+            return path.name.startswith(parts.MERGED_PREFIX) or len(part.read([column]).filter(unwanted)) > 0
+        return False
+
+    with _alone_in(layout) as own_journal:
+        _merge(layout, table, list(filter(must_merge, parts.list_parts(layout, table))), own_journal, ~unwanted)
+
+
+@contextmanager
+def _alone_in(layout: Layout) -> Iterator[JournalWriter]:
     with as_store_error(f"cannot compact the store {layout.root}"):
         _watch_for_life(layout, _abandoned_journals(layout, own=None))
         parts.prepare(layout)
         own_journal = JournalWriter(layout, parts.warn_user)  # keeps a second compaction away
         try:
-            return _compact(layout, own_journal)
+            yield own_journal
         finally:
             own_journal.finish()
 
@@ -143,12 +166,17 @@ def _full_row_groups(paths: list[Path], table: str, own_journal: JournalWriter) 
         yield waiting
 
 
-def _merge(layout: Layout, table: str, paths: list[Path], own_journal: JournalWriter) -> None:
+def _merge(
+    layout: Layout, table: str, paths: list[Path], own_journal: JournalWriter, kept: pc.Expression | None = None
+) -> None:
     earlier_generations = parts.old_generations(layout, table)
     merged, old_folder = parts.swap_paths(layout, table, new_run_id())
     names = [name for path in paths for name in parts.names_within(path, table)]
     schema = SCHEMAS[table].with_metadata({parts.MERGED_NAMES_KEY: json.dumps(names)})
-    parts.write_part(layout, merged, schema, _full_row_groups(paths, table, own_journal))
+    groups = _full_row_groups(paths, table, own_journal)
+    if kept is not None:
+        groups = filter(len, (rows.filter(kept) for rows in groups))
+    parts.write_part(layout, merged, schema, groups)
     if find_journals(layout, other_than=own_journal.writer):
         merged.unlink()
         raise StoreError(f"a run began to write to the store {layout.root}; compact it when that has ended")
