@@ -1,8 +1,8 @@
 """A PyTorch sweep over widths and learning rates: small networks learn to tell two spirals apart.
 
-    gpuflow run workflows/training.py
+    gpuflow run --devices all workflows/training.py
 
-On a GPU each of these tasks takes a worker process, and gpuflow adds processes to the card as they queue.
+On a GPU each of these tasks takes a worker process, and with `--devices` gpuflow adds processes as they queue.
 """
 
 import itertools

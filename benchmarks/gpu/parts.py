@@ -37,7 +37,7 @@ PARTS = {
         "overflow": Step(gpu_tests(_OVERFLOW), 25),
         "libraries": Step(gpu_tests(_LIBRARIES), 210),
         "denoise": Step("gpuflow run --backend cuda --name denoise workflows/denoise.py --check", 45),
-        "training": Step("gpuflow run --backend cuda --name training workflows/training.py", 40),
+        "training": Step("gpuflow run --backend cuda --devices 1 --name training workflows/training.py", 40),
         "particles": Step(gpu_tests(_PARTICLES), 55),
     },
     "tests": {

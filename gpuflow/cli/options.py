@@ -32,7 +32,7 @@ _SCRIPT_OPTIONS = (
         "--workers-per-device",
         type=COUNT,
         metavar="N",
-        help="A fixed number of processes on each GPU.  [default: 1, and more while tasks wait for one]",
+        help="A fixed number of processes on each GPU.  [default with processes: 1, and more while tasks wait for one]",
     ),
     click.option(
         "--mps", is_flag=True, help="Let kernels of different processes overlap, under an MPS daemon of your own."

@@ -3,7 +3,7 @@
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -50,12 +50,16 @@ def showing_progress(snapshots: Callable[[], list[Snapshot]]) -> Iterator[None]:
         live.stop()
 
 
-def print_summaries(snapshots: list[Snapshot]) -> None:
+def print_summaries(snapshots: list[Snapshot], *, interrupted_by: str | None = None, hints: Sequence[str] = ()) -> None:
     worked = [snapshot for snapshot in snapshots if snapshot["attempts"]]
     for snapshot in worked:
-        _print_summary(snapshot)
-    if not worked:
+        _print_summary(snapshot, is_interrupted=bool(interrupted_by) and snapshot is snapshots[-1])
+    if interrupted_by:
+        print_line(f"The script was interrupted by {interrupted_by} before it had finished.", stderr=True)
+    elif not worked:
         print_line("gpuflow saw no Dask tasks.", stderr=True)
+    for hint in hints:
+        print_line(hint, stderr=True)
 
 
 def _progress_line(snapshot: Snapshot) -> str:
@@ -68,11 +72,10 @@ def _progress_line(snapshot: Snapshot) -> str:
     )
 
 
-def _print_summary(snapshot: Snapshot) -> None:
+def _print_summary(snapshot: Snapshot, *, is_interrupted: bool) -> None:
     statuses = ", ".join(f"{count:,} {status}" for status, count in snapshot["attempts"].items())
-    print_line(
-        f"\ngpuflow run {snapshot['run_id']}: {statuses} in {format_seconds(snapshot['elapsed_s'])}", stderr=True
-    )
+    title = f"gpuflow run {snapshot['run_id']}{' (interrupted)' if is_interrupted else ''}"
+    print_line(f"\n{title}: {statuses} in {format_seconds(snapshot['elapsed_s'])}", stderr=True)
     functions = sorted(snapshot["functions"], key=lambda totals: -totals["seconds"])[:_FUNCTIONS_SHOWN]
     print_table(
         ["Function", "Attempts", "Task time", "Highest peak", "Predicted", "Too low"],

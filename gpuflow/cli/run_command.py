@@ -1,34 +1,55 @@
 """`gpuflow run`."""
 
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import click
 import dask.config
-from distributed import Client, LocalCluster
 
-from gpuflow.cli.options import COUNT, script_options
+from gpuflow.cli.hints import hints_for
+from gpuflow.cli.options import script_options
+from gpuflow.cli.output import print_line
 from gpuflow.cli.progress import print_summaries, showing_progress
+from gpuflow.cluster.compat.by_value import CheckingClient
 from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.devices.driver import enable_driver_meter
 from gpuflow.errors import GpuflowWarning
-from gpuflow.launch.attaching import AttachedScript
+from gpuflow.launch.attaching import AttachedScript, StandIn
 from gpuflow.launch.connecting import connect
+from gpuflow.launch.in_process import in_process_cluster, load_driver_meter
 from gpuflow.launch.local import local_cluster
-from gpuflow.launch.script import Script, load_script, report_ending
+from gpuflow.launch.pages import live_page_of
+from gpuflow.launch.script import Script, keep_script_out_of_workers, load_script, report_ending
+from gpuflow.launch.terminating import end_within_grace
 from gpuflow.settings import Settings
 from gpuflow.store import StoreWriter
 
 
+def _count_or_all(context: click.Context, option: click.Parameter, value: str | None) -> int | str | None:
+    if value is None or value == "all":
+        return value
+    if not (value.isdecimal() and len(value) < 10 and int(value)):
+        raise click.BadParameter(f"{value!r} is neither a number of at least 1 nor `all`")
+    return int(value)
+
+
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @script_options
-@click.option("--devices", type=COUNT, metavar="N", help="How many GPUs or host workers.  [default: every GPU, or 1]")
+@click.option(
+    "--devices",
+    callback=_count_or_all,
+    metavar="N|all",
+    help="How many GPUs or host workers, each in a process of its own.  [default: one, in the script's process]",
+)
 @click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
 def main(
     name: str | None,
-    devices: int | None,
+    devices: int | str | None,
     threads: int | None,
     workers_per_device: int | None,
     mps: bool,
@@ -43,46 +64,67 @@ def main(
         gpuflow run analysis.py --its-own-option
         gpuflow show
 
-    gpuflow attaches to each Client that the script makes. If it makes none, it gets a cluster on this machine, or the
-    scheduler named by DASK_SCHEDULER_ADDRESS. --devices, --threads, --workers-per-device and --mps apply only to the
-    cluster on this machine. The exit code is the script's.
+    gpuflow attaches to each Client that the script makes. If it makes none, its tasks run in its own process, on one
+    device. --devices, --workers-per-device and --mps move them to other processes on this machine, and
+    DASK_SCHEDULER_ADDRESS to that scheduler. The exit code is the script's.
     """
     given = {key: value for key, value in options.items() if value is not None}
-    settings, loaded = Settings.load(**given), load_script(script, args)
-    _warn_of_late_options(loaded)
+    settings = Settings.load(**given)
     address = dask.config.get("scheduler-address", None)
+    is_in_process = not (address or devices or workers_per_device or mps)
     config = {f"gpuflow.{key}": value for key, value in given.items()}
     if not address:
         config["gpuflow.store"] = with_absolute_store(settings).store  # the script may change folder
-        StoreWriter(config["gpuflow.store"]).close()
         with dask.config.set(config):
-            enable_driver_meter()  # also for a cluster that the script starts
-
+            (load_driver_meter if is_in_process else enable_driver_meter)()  # also for a cluster that the script starts
+    loaded = load_script(script, args)
+    _warn_of_late_options(loaded)
+    if not address:
+        StoreWriter(config["gpuflow.store"]).close()
     has_started_cluster = False
 
-    def start_cluster() -> LocalCluster:
-        nonlocal has_started_cluster
-        has_started_cluster = True
-        return local_cluster(devices, threads, workers_per_device=workers_per_device, mps=mps)
-
     @contextmanager
-    def default_client() -> Iterator[Client]:
-        with (
-            nullcontext() if address else start_cluster() as cluster,
-            connect(address) if address else Client(cluster) as client,
-        ):
-            yield client
+    def stand_in() -> Iterator[StandIn]:
+        nonlocal has_started_cluster
+        with ExitStack() as stack:
+            if is_in_process:
+                client, get = stack.enter_context(in_process_cluster(threads))
+            else:
+                keep_script_out_of_workers()
+                if address:
+                    client = stack.enter_context(connect(address, CheckingClient))
+                else:
+                    count = devices if isinstance(devices, int) else None
+                    cluster = local_cluster(count, threads, workers_per_device=workers_per_device, mps=mps)
+                    client = stack.enter_context(CheckingClient(stack.enter_context(cluster)))
+                get = client.get
+            has_started_cluster = not address
+            if has_started_cluster and not quiet:
+                print_line(f"gpuflow: live page at {live_page_of(client.cluster)}", stderr=True)
+            yield StandIn(client, get)
 
-    attached = AttachedScript(loaded, default_client, name=name, stated=tuple(given))
+    attached = AttachedScript(loaded, stand_in, as_on_threads=is_in_process, name=name, stated=tuple(given))
+    summary = threading.Lock()  # whoever takes it prints the summary
+
+    def end_now() -> None:
+        attached.seal_before_death()
+        if not quiet and summary.acquire(blocking=False):
+            print_summaries(attached.last_snapshots(), interrupted_by="SIGTERM")
+
     with dask.config.set(config), nullcontext() if quiet else showing_progress(attached.snapshots):
-        error = attached.run()
+        error = attached.run(on_sigterm=partial(end_within_grace, end_now))
     sys.stdout.flush()
     if mps and not has_started_cluster and attached.snapshots():
         advice = "--mps had no effect, as the script has a cluster of its own; use gpuflow.local_cluster(mps=True)"
         warnings.warn(advice, GpuflowWarning, stacklevel=1)
     exit_code = report_ending(error)
-    if not quiet:
-        print_summaries(attached.snapshots())
+    if not quiet and summary.acquire(blocking=False):
+        snapshots = attached.snapshots()
+        if isinstance(error, KeyboardInterrupt):
+            print_summaries(snapshots, interrupted_by=signal.Signals(exit_code - 128).name)
+        else:
+            is_only_run = is_in_process and has_started_cluster and len(snapshots) == 1
+            print_summaries(snapshots, hints=hints_for(snapshots[0]) if is_only_run else ())
     sys.exit(exit_code)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 import numpy as np
 from distributed import Worker
 
+from gpuflow.cluster.compat.by_reference import forget_result, is_scripts_own
 from gpuflow.cluster.compat.spill import SpillHook
 from gpuflow.devices import Backend, Effort, Entry
 from gpuflow.devices.walking import arrays_in
@@ -25,7 +26,7 @@ class StoredResults:
         on_change: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._backend, self._on_change, self._warn = backend, on_change, warn
+        self._worker, self._backend, self._on_change, self._warn = worker, backend, on_change, warn
         self._on_device: dict[Hashable, Entry] = {}
         #: Results that seem to hold device memory that cannot be found in them, with the part that no meter counts.
         self._guessed: dict[Hashable, int] = {}
@@ -50,6 +51,8 @@ class StoredResults:
 
         What the task left allocated stands in for an object that hides them: in a meter's blocks, and outside.
         """
+        if is_scripts_own(self._worker, key):  # it is not the worker's to count or to spill
+            return 0, False
         size_bytes = self._backend.adopt(value, entry := Entry(hidden_bytes))
         if is_guess := bool(hidden_bytes or (retained_bytes and not size_bytes and _can_hide_arrays(value))):
             size_bytes = size_bytes or retained_bytes
@@ -59,6 +62,8 @@ class StoredResults:
         return size_bytes, is_guess
 
     def note_received(self, key: Hashable) -> None:
+        if is_scripts_own(self._worker, key):
+            return
         is_new = key not in self._on_device and key in self._hook.resident
         if is_new and self._backend.adopt(self._hook.resident[key], entry := Entry()):
             self._note_arrived(key, entry)
@@ -66,6 +71,7 @@ class StoredResults:
 
     def note_gone(self, key: Hashable) -> None:
         self._guessed.pop(key, None)
+        forget_result(self._worker, key)
         self._note_left(key)
 
     def _note_left(self, key: Hashable) -> None:

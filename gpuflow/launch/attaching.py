@@ -5,32 +5,44 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from distributed import Client
+import dask.threaded
+from distributed import Client, Scheduler
 
 from gpuflow.cluster.attach import Run, outcome_of
 from gpuflow.cluster.compat.client import watching_clients
 from gpuflow.cluster.provenance import run_row
+from gpuflow.cluster.requests import plugin_of
 from gpuflow.errors import GpuflowError
-from gpuflow.launch.script import Script, keep_script_out_of_workers, run_script
+from gpuflow.launch.script import Script, run_script
 from gpuflow.settings import Settings
 
 #: After it the last figures serve, since a busy scheduler must not hold up the summary.
 _REFRESH_TIMEOUT_S = 5
 
 
-class AttachedScript:
-    """`connect` gives the script its default client. It is called only if one is wanted and the script has made none.
+class StandIn(NamedTuple):
+    """What a script that makes no client computes on."""
 
+    client: Client
+    #: The scheduler of its collections.
+    get: Callable[..., Any]
+
+
+class AttachedScript:
+    """`connect` is called only if the script computes, or wants a client, and has made none.
+
+    With `as_on_threads`, Dask's collections are not told of that client.
     `stated` names the settings that the user gave, with which a run already on the scheduler must agree.
     """
 
     def __init__(
         self,
         script: Script,
-        connect: Callable[[], AbstractContextManager[Client]],
+        connect: Callable[[], AbstractContextManager[StandIn]],
         *,
+        as_on_threads: bool = False,
         name: str | None = None,
         stated: tuple[str, ...] = (),
     ) -> None:
@@ -39,17 +51,24 @@ class AttachedScript:
         self._attached: dict[Any, Run] = {}
         self._provided = ExitStack()
         self._provision_lock = threading.RLock()
-        self._is_providing = False
+        self._is_providing, self._as_on_threads = False, as_on_threads
+        self._stand_in: StandIn | None = None
         self._setup_error: GpuflowError | None = None
 
-    def run(self) -> BaseException | None:
+    def run(self, on_sigterm: Callable[[], None] = lambda: None) -> BaseException | None:
         """Returns what the script raised. If that was a failure to attach, it is raised instead."""
         logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_wait)  # they are logged as late as the exit
-        with self._provided, watching_clients(self._attach, self._detach, self._provide):
-            error = run_script(self._script)
-            for client in list(self._attached):
-                if client.status == "running" and not client.asynchronous:
-                    client.sync(self._detach, client, error)
+        compute = self._compute if self._as_on_threads else None
+        try:
+            with self._provided, watching_clients(self._attach, self._detach, self._client, compute):
+                error = run_script(self._script, on_sigterm)
+                for client in list(self._attached):
+                    if client.status == "running" and not client.asynchronous:
+                        client.sync(self._detach, client, error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise error  # so that the cluster waits for no task
+        except KeyboardInterrupt as interruption:
+            return interruption
         if self._setup_error and (error is self._setup_error or isinstance(error, _NoCluster)):
             raise self._setup_error
         return error
@@ -60,7 +79,17 @@ class AttachedScript:
             with suppress(OSError, RuntimeError):  # it closed meanwhile
                 refresh = asyncio.run_coroutine_threadsafe(run._refresh(), client.loop.asyncio_loop)
                 refresh.result(_REFRESH_TIMEOUT_S)
+        return self.last_snapshots()
+
+    def last_snapshots(self) -> list[dict[str, Any]]:
         return list({run_id: each for run in self._runs for run_id, each in run._snapshots.copy().items()}.values())
+
+    def seal_before_death(self) -> None:
+        """For the runs whose scheduler is in this process. Another scheduler seals its run when the client is gone."""
+        for run in self._runs:
+            scheduler = getattr(run._client.cluster, "scheduler", None)
+            if isinstance(scheduler, Scheduler) and (plugin := plugin_of(scheduler)):
+                plugin.seal_before_death()
 
     async def _attach(self, client: Any) -> None:
         if client.id.startswith("Client-worker"):  # a task made it
@@ -81,20 +110,27 @@ class AttachedScript:
         if run := self._attached.pop(client, None):
             await run._close(outcome_of(error))
 
-    def _provide(self) -> None:
+    def _client(self) -> Client | None:
         with suppress(RuntimeError):
             asyncio.get_running_loop()
-            return  # Dask itself is asking, and would wait for its own loop
+            return self._stand_in and self._stand_in.client  # Dask itself may be asking, and would wait for its loop
+        stand_in = self._provide()
+        return stand_in.client if stand_in and stand_in.client.status == "running" else None
+
+    def _compute(self, graph: Any, keys: Any, **options: Any) -> Any:
+        stand_in = self._provide()
+        return (stand_in.get if stand_in else dask.threaded.get)(graph, keys, **options)
+
+    def _provide(self) -> StandIn | None:
         with self._provision_lock:
-            if self._is_providing:
-                return
-            self._is_providing = True
-            keep_script_out_of_workers()
-            try:
-                self._provided.enter_context(self._connect())
-            except GpuflowError as error:
-                self._setup_error = error
-                raise _NoCluster(str(error)) from error
+            if not self._is_providing:
+                self._is_providing = True
+                try:
+                    self._stand_in = self._provided.enter_context(self._connect())
+                except GpuflowError as error:
+                    self._setup_error = error
+                    raise _NoCluster(str(error)) from error
+            return self._stand_in
 
 
 def _is_not_an_abandoned_wait(record: logging.LogRecord) -> bool:

@@ -10,11 +10,11 @@ from distributed import Client
 from gpuflow.errors import ClusterError, GpuflowError, InputError
 
 
-def connect(scheduler: str, **options: Any) -> Client:
+def connect(scheduler: str, client_class: type[Client] = Client, **options: Any) -> Client:
     """`scheduler` is an address or Dask's scheduler file. The options go to `Client`."""
     address = _address(scheduler)
     try:
-        return Client(address, **options)
+        return client_class(address, **options)
     except GpuflowError:  # `gpuflow run` attaches while the client starts
         raise
     except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:

@@ -56,7 +56,7 @@ def security_in_memory() -> Security:
 
 def token_of(security: Security, role: str) -> str | None:
     """It follows from the key, so it need not travel, and it tells nothing of the key. None without a key."""
-    tls = security.get_tls_config_for_role(role)  # type: ignore[no-untyped-call]
+    tls = security.get_tls_config_for_role(role)
     if not (security.require_encryption and (key := tls["key"] or tls["cert"])):  # one file may hold both
         return None
     pem = key.encode() if "\n" in key else Path(key).read_bytes()

@@ -17,6 +17,7 @@ from distributed import LocalCluster, SchedulerPlugin, Security
 from gpuflow.devices import visible_gpus
 from gpuflow.devices.discovery import find_gpus
 from gpuflow.devices.node import node_limits
+from gpuflow.devices.nvml import Gpu
 from gpuflow.errors import DeviceError, GpuflowWarning, InputError
 from gpuflow.launch.credentials import lend_key_to_clients, security_in_memory, warn_of_no_key
 from gpuflow.launch.gpu_node import GpuNode, gpus_named
@@ -94,13 +95,23 @@ def local_cluster(
             **kwargs.get("scheduler_kwargs", {}),
         }
     options = _with_key(options)
-    if backend == "host" or (backend == "auto" and not visible_gpus()):
+    if not uses_gpus(backend):
         if mps:
             warnings.warn("MPS is not started, since this cluster uses no GPU", GpuflowWarning, stacklevel=2)
         workers = 1 if n_workers is None else n_workers
         threads = threads_per_worker or host_threads(workers)
         return _showing_token(LocalCluster)(n_workers=workers, threads_per_worker=threads, **options)
     return _cuda_cluster(n_workers, threads_per_worker, workers_per_device, mps, options)
+
+
+def uses_gpus(backend: str) -> bool:
+    return backend == "cuda" or (backend == "auto" and bool(visible_gpus()))
+
+
+def require_gpus() -> list[Gpu]:
+    if not (gpus := find_gpus()):
+        raise DeviceError("the cuda back end needs a GPU, and none is visible; `gpuflow doctor` says more")
+    return gpus
 
 
 def gpu_threads(workers_per_device: int | None) -> int:
@@ -127,8 +138,10 @@ def _with_key(options: dict[str, Any]) -> dict[str, Any]:
     if protocol not in _CLOSED_PROTOCOLS:
         warn_of_no_key(f"the protocol {protocol}")
         return options
-    security = options.get("security") or Security()  # type: ignore[no-untyped-call]
-    if security is True or (isinstance(security, Security) and not security.tls_ca_file):
+    security = options.get("security") or Security()
+    if security is True or (
+        isinstance(security, Security) and not security.get_tls_config_for_role("client")["ca_file"]
+    ):
         security = security_in_memory()
     elif isinstance(security, Security) and not security.require_encryption:
         security = copy.copy(security)
@@ -164,9 +177,7 @@ class _NodeCloser(SchedulerPlugin):
 def _cuda_cluster(
     n_devices: int | None, threads: int | None, workers_per_device: int | None, mps: bool, options: dict[str, Any]
 ) -> LocalCluster:
-    if not (gpus := find_gpus()):
-        raise DeviceError("the cuda back end needs a GPU, and none is visible; `gpuflow doctor` says more")
-    dask_cuda = import_dask_cuda()
+    gpus, dask_cuda = require_gpus(), import_dask_cuda()
     if (named := options.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = gpus_named(named if isinstance(named, str) else ",".join(map(str, named)))
         if not gpus:

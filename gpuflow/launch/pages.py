@@ -34,6 +34,12 @@ def with_token(url: str, scheduler: Scheduler) -> str:
     return f"{url}{'&' if '?' in url else '?'}token={token}" if url and token else url
 
 
+def live_page_of(cluster: Any) -> str:
+    """The dashboard's link may have been configured to pass through a proxy."""
+    page, mark, query = str(cluster.dashboard_link).partition("?")
+    return f"{page.removesuffix('status').rstrip('/')}/gpuflow{mark}{query}"
+
+
 class _TokenCheck:
     """An extension, since Dask makes those before the first request. A plugin would start after it."""
 

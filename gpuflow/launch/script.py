@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from gpuflow.cluster.mutation import is_installed
 from gpuflow.errors import InputError
 from gpuflow.signals import handle_sigterm
 
@@ -50,25 +50,35 @@ def load_script(path: str | os.PathLike[str], arguments: tuple[str, ...] = ()) -
         raise InputError(f"{path} is not a Python script: {error}") from None
 
 
-def run_script(script: Script) -> BaseException | None:
+def run_script(script: Script, on_sigterm: Callable[[], None] = lambda: None) -> BaseException | None:
     """Run it as `__main__`, which it stays until the process ends. Returns what it raised."""
+    signalled: list[Terminated] = []
+
+    def raise_terminated(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if not signalled:
+            signalled.append(Terminated())
+            on_sigterm()
+        raise Terminated
+
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(script.path.absolute())
     sys.argv = [str(script.path), *script.arguments]
     sys.path.insert(0, str(script.path.resolve().parent))
-    handle_sigterm(_raise_terminated)
-    sys.unraisablehook = partial(_repeat_dropped_sigterm, sys.unraisablehook)
+    handle_sigterm(raise_terminated)
+    sys.unraisablehook = partial(_repeat_dropped_sigterm, raise_terminated, sys.unraisablehook)
     ending = None
     try:
         try:
             exec(script.code, vars(main))
         except (Exception, SystemExit) as error:
             ending = error
-        while threads := [thread for thread in threading.enumerate() if _is_scripts_own(thread)]:
+        while not signalled and (threads := [thread for thread in threading.enumerate() if _is_scripts_own(thread)]):
             threads[0].join()
     except BaseException as error:
         return error
-    return ending
+    # What fails while the script unwinds has failed of the signal.
+    return signalled[0] if signalled and not isinstance(ending, SystemExit) else ending
 
 
 def keep_script_out_of_workers() -> None:
@@ -94,17 +104,14 @@ def report_ending(error: BaseException | None) -> int:
     return 1
 
 
-def _raise_terminated(number: int, frame: FrameType | None) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    raise Terminated
-
-
-def _repeat_dropped_sigterm(usual_hook: Callable[[Any], object], dropped: Any) -> None:
+def _repeat_dropped_sigterm(
+    handler: Callable[[int, FrameType | None], None], usual_hook: Callable[[Any], object], dropped: Any
+) -> None:
     """Python drops what is raised within a fork hook or a finalizer, and the script would go on."""
     if dropped.exc_type is not Terminated:
         usual_hook(dropped)
         return
-    handle_sigterm(_raise_terminated)
+    handle_sigterm(handler)
     timer = threading.Timer(_REPEAT_AFTER_S, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
     timer.daemon = True
     timer.start()
@@ -114,5 +121,4 @@ def _is_scripts_own(thread: threading.Thread) -> bool:
     """Python waits for these after the script's last line. Those of libraries may end only when Python exits."""
     work = getattr(thread, "_target", None) or getattr(thread, "function", None) or type(thread).run
     source = getattr(sys.modules.get(getattr(work, "__module__", "")), "__file__", None) or ""
-    is_a_librarys = not source or source.startswith(sysconfig.get_path("stdlib")) or "-packages" in source
-    return not (thread.daemon or is_a_librarys)
+    return not (thread.daemon or is_installed(source))

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from gpuflow.cli import main
 from tests.clusters import MB, TIMEOUT_S, gpuflow_command, rows, wait_until
+from tests.launch.test_keys import status_of
 
 OPTIONS = ("run", "--backend", "host")
 
@@ -132,6 +133,54 @@ def test_an_interrupted_compute_prints_no_traceback_for_each_task(script, store)
     assert process.returncode == 128 + signal.SIGTERM and "AllExit" not in printed
 
 
+STUCK = """
+    import pathlib, threading, time, dask, distributed
+    def stay(name):
+        pathlib.Path(name).touch()
+        time.sleep(600)
+    def compute(): dask.compute([dask.delayed(stay)("began") for _ in range(20)])
+    if __name__ == "__main__":
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "send"),
+    [
+        ((), "compute()", os.kill),
+        (("--devices", "2"), "compute()", os.kill),
+        (("--devices", "2"), "compute()", os.killpg),
+        ((), "with distributed.Client(processes=False, dashboard_address='127.0.0.1:0'): compute()", os.kill),
+        ((), "threading.Thread(target=compute).start()", os.kill),
+    ],
+    ids=["in its process", "in others", "sent to its workers too", "on its own cluster", "in a thread"],
+)
+def test_sigterm_waits_for_no_task_and_the_summary_tells_of_it(script, store, tmp_path, options, body, send):
+    command = [sys.executable, "-m", "gpuflow", *OPTIONS, *options, "--store", store, script(f"{STUCK}        {body}")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path, process_group=0) as process:
+        try:
+            wait_until((tmp_path / "began").exists)
+        finally:
+            send(process.pid, signal.SIGTERM)
+        _, printed = process.communicate(timeout=TIMEOUT_S)
+    assert process.returncode == 128 + signal.SIGTERM and "Traceback" not in printed, printed
+    assert printed.count("interrupted by SIGTERM") == 1 and outcomes(store) == ["interrupted"]
+
+
+def test_the_address_that_it_prints_opens_the_live_page(script, store):
+    path = script("import sys, dask; dask.delayed(abs)(-1).compute(); sys.stdin.read()")
+    command = [sys.executable, "-m", "gpuflow", *OPTIONS, "--store", store, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        address = next(line.split()[-1] for line in process.stderr if "live page" in line)
+        assert (status_of(address), status_of(address.partition("?")[0])) == (200, 403)
+        process.communicate("", TIMEOUT_S)
+
+
+@pytest.mark.parametrize("devices", ["0", "-1", "some", "1.5", ""])
+def test_devices_is_a_count_or_all(devices):
+    result = CliRunner().invoke(main, ["run", "--devices", devices, "script.py"])
+    assert result.exit_code == 2 and "nor `all`" in result.output
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -147,7 +196,7 @@ def test_bad_input_gives_one_line(tmp_path, monkeypatch, arguments, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fine.py").write_text("raise SystemExit('ran')")
     (tmp_path / "broken.py").write_bytes(b"\xff def")
-    result = CliRunner().invoke(main, ["run", *arguments])
+    result = CliRunner().invoke(main, [*OPTIONS, *arguments])
     (line,) = result.output.splitlines()
     assert result.exit_code == 1 and cause in line
 

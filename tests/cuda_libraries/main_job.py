@@ -1,4 +1,4 @@
-"""A user's script, with no annotations: gpuflow run main_job.py LIBRARY[,LIBRARY...] [PROGRAM]
+"""A user's script, with no annotations: gpuflow run [--devices all] main_job.py LIBRARY[,LIBRARY...] [PROGRAM]
 
 It prints each task's key and the library's own count as JSON. With SURPRISE set, one more task then takes eight times
 what its arguments say, beside a task that leaves no room for that. SMALL_FIRST sorts the tasks by size.

@@ -85,9 +85,10 @@ def latest_run(store):
 )
 def test_a_dask_script(machine, tmp_path, libraries):
     store, script = tmp_path / "gpuflow-store", Path(__file__).with_name("main_job.py")
+    processes = () if libraries in ("cupy", "program") else ("--devices", "all")
 
     def run(**variables):
-        command = [sys.executable, "-m", "gpuflow", "run", script, libraries, build_program(PROGRAM)]
+        command = [sys.executable, "-m", "gpuflow", "run", *processes, script, libraries, build_program(PROGRAM)]
         environment = machine.environment(DASK_TEMPORARY_DIRECTORY=str(tmp_path), **variables)
         done = subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, timeout=TIMEOUT_S)
         assert done.returncode == 0

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -116,6 +117,35 @@ def test_gpuflow_run_starts_mps_or_says_that_it_has_not(machine, fake, tmp_path,
     assert done.returncode == 0 and ("--mps had no effect" in done.stderr) == has_own_cluster, done.stderr
     assert [start["pipes"] for start in fake.events("start")] == ([] if has_own_cluster else done.stdout.split())
     assert len(fake.events("quit")) == (not has_own_cluster)
+
+
+OWN_PROCESS = """
+    import os, cupy, dask, numpy
+    from tests.cuda import work
+    MB = 10**6
+    def block(fill, *_): return work.filled(12 * MB, fill)
+    own = block(200)
+    passed = dask.delayed(lambda: own[: 2 * MB])()
+    chain = [dask.delayed(block)(0, passed)]
+    for fill in range(1, 8):
+        chain.append(dask.delayed(block)(fill, chain[-1]))
+    last = dask.delayed(len)(chain[-1])
+    firsts = [dask.delayed(lambda array, _: int(array.get()[0]))(array, last) for array in chain]
+    view, pid, fills = dask.delayed(lambda view, *fills: (view, os.getpid(), fills))(passed, *firsts).compute()
+    print(view.data.ptr == own.data.ptr, pid == os.getpid(), *fills)
+"""
+
+
+def test_a_script_without_a_client_is_metered_and_spills_in_its_own_process(machine, store, tmp_path):
+    machine.reset(card(0), card(1))
+    (tmp_path / "script.py").write_text(textwrap.dedent(OWN_PROCESS))
+    options = {"cwd": tmp_path, "env": machine.environment()}
+    done = gpuflow_command("run", "--store", store, "--capacity", "60MB", "script.py", **options)
+    assert done.stdout == "True True 0 1 2 3 4 5 6 7\n", done.stderr
+    assert "1 other GPU lay idle" in done.stderr and "Warning" not in done.stderr
+    (device,) = rows(store, "devices")
+    assert (device["device_id"], device["extra"]["driver_meter"]) == (uuid_of(0), True)
+    assert rows(store, "events", event="spill")
 
 
 def test_snakemakes_jobs_are_clients_of_its_mps(machine, fake, tmp_path):

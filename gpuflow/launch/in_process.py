@@ -1,0 +1,90 @@
+"""The cluster of a script that makes none: one worker, on one device, inside the script's own process."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+import dask.config
+from distributed import Worker
+
+from gpuflow.cluster.attempt import open_backends
+from gpuflow.cluster.compat.by_reference import POOL_RESOURCE, ReferenceClient, ThreadsOnCluster, name_process_after
+from gpuflow.devices.driver import enable_driver_meter
+from gpuflow.launch.attaching import StandIn
+from gpuflow.launch.local import (
+    LOOPBACK,
+    gpu_threads,
+    host_threads,
+    import_dask_cuda,
+    local_cluster,
+    require_gpus,
+    uses_gpus,
+)
+from gpuflow.settings import Settings
+
+_CONFIG = {
+    # The process's memory is the script's too. Dask would pause for it, and spill the script's objects.
+    **{f"distributed.worker.memory.{threshold}": False for threshold in ("target", "spill", "pause")},
+    # Nothing is serialised, so a log of messages would keep the graphs and the errors in them alive.
+    "distributed.admin.low-level-log-length": 0,
+    # A task that holds the GIL stops the heartbeats, and the worker cannot be lost.
+    "distributed.scheduler.worker-ttl": None,
+    "distributed.worker.profile.enabled": False,
+}
+
+
+def load_driver_meter() -> None:
+    """The loader reads its path only as a process starts, so this one starts again if the meter is not yet on it."""
+    path = os.environ.get("LD_LIBRARY_PATH")
+    if enable_driver_meter() and os.environ["LD_LIBRARY_PATH"] != path:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+@contextmanager
+def in_process_cluster(threads: int | None) -> Iterator[StandIn]:
+    """Its client is not the default client, for which Dask and xarray would build other graphs than for threads."""
+    options: dict[str, Any] = {"host": None, "protocol": "inproc", "resources": POOL_RESOURCE}
+    if has_gpu := uses_gpus(Settings.load().backend):
+        require_gpus()
+        import_dask_cuda()
+        buffer = import_module("dask_cuda.device_host_file").DeviceHostFile
+        options["data"] = buffer, {"device_memory_limit": None, "memory_limit": None}
+    threads = threads or (gpu_threads(1) if has_gpu else host_threads())
+    name_process_after(LOOPBACK)
+    with ExitStack() as stack, ExitStack() as closing_first:
+        with dask.config.set(_CONFIG):
+            cluster = stack.enter_context(
+                local_cluster(1, threads, backend="host", processes=False, worker_class=_ScriptWorker, **options)
+            )
+            client = closing_first.enter_context(ReferenceClient(cluster, set_as_default=False))
+        scheduler = ThreadsOnCluster(client)
+        stack.enter_context(scheduler.hooked())
+
+        def get(*args: Any, **options: Any) -> Any:
+            if not scheduler.is_task_thread():
+                _exempt_thread()
+            return scheduler.get(*args, **options)
+
+        _exempt_thread()
+        yield StandIn(client, get)
+
+
+def _exempt_thread() -> None:
+    """What the script itself allocates is no task's, and never waits for one."""
+    for backend in open_backends:
+        backend.exempt_thread()
+
+
+class _ScriptWorker(Worker):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # An address inside the process has no host for its HTTP server to take.
+        super().__init__(*args, **{**options, "dashboard_address": f"{LOOPBACK}:0"})
+        self.metrics.pop("rmm", None)  # It would start CUDA at the first heartbeat, to report on no pool.
+
+    async def close(self, *args: Any, **options: Any) -> Any:
+        return await super().close(*args, **{**options, "executor_wait": False})

@@ -1,0 +1,86 @@
+"""A script that makes no client gives under `gpuflow run` what it gives under `python`, or stops and says why."""
+
+import dataclasses
+import subprocess
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+
+from gpuflow.cluster.aliasing import is_held_elsewhere
+from tests.clusters import MB, TIMEOUT_S, gpuflow_command, rows
+
+HERE = Path(__file__).parent
+RUN = ("run", "--backend", "host")
+
+
+def test_it_prints_what_it_prints_on_threads(tmp_path, store):
+    script = HERE / "threads_script.py"
+    plain = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=TIMEOUT_S, check=True)
+    done = gpuflow_command(*RUN, "--store", store, "--capacity", "80MB", "--quiet", script, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, plain.stdout), done.stderr
+    assert "Traceback" not in done.stderr and "Compute Failed" not in done.stderr
+    assert "False" not in plain.stdout and len(plain.stdout.splitlines()) == 13
+    assert rows(store, "events", event="spill")
+    assert rows(store, function="fit")[0]["peak_bytes"] == pytest.approx(5 * MB, rel=0.1)
+
+
+def test_in_other_processes_a_write_into_its_memory_is_an_error(tmp_path):
+    done = gpuflow_command(*RUN, "--devices", "all", "--quiet", HERE / "processes_script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    printed = dict(line.split(": ", 1) for line in done.stdout.splitlines())
+    named = {
+        "store": "`target`",
+        "memory_map": "the memory map of map.bin",
+        "view": "`OUT`",
+        "input": "`OUT`",
+        "global": "`SEEN`",
+        "through_a_method": "`SEEN`",
+        "counter": "a variable that tally shares with it",
+        "attribute": "`accumulator`",
+        "generator": "`rng`",
+        "xarray": "`target`",
+    }
+    for check, name in named.items():
+        assert f"writes into the script's own memory ({name})" in printed.pop(f"writes_{check}")
+    assert "cannot leave the script's process (cannot pickle 'sqlite3.Connection'" in printed.pop("holds_connection")
+    assert printed == {
+        "reads_globals": "2.0",
+        "reads_a_frame": "4.0",
+        "reads_random_arrays": "28",
+        "sorts_a_temporary": "[1, 2]",
+        "submits": "None",
+    }
+    assert rows(tmp_path / "gpuflow-store", function="fill", status="error")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+Pair = namedtuple("Pair", "value shape")
+WRAPPERS = {
+    "itself": lambda array: array,
+    "view": lambda array: array[1:][::2],
+    "buffer": lambda array: np.frombuffer(memoryview(array)),
+    "nested": lambda array: {"a": [Pair(array, (4,))], "dtype": array.dtype, "path": HERE},
+    "frozen": Frozen,
+    "frame": lambda array: pd.DataFrame({"a": array, "b": pd.Categorical(list("abab"))}, copy=False),
+    "labelled": lambda array: xr.DataArray(array, coords={"x": range(4)}),
+    "sparse": lambda array: scipy.sparse.csr_array((array, range(4), [0, 4])),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_result_may_be_spilled_only_if_nothing_else_holds_a_part(wrap):
+    array = np.ones(4)
+    fresh, shared = [wrap(np.ones(4))], [wrap(array)]
+    assert not is_held_elsewhere(fresh, [])
+    assert is_held_elsewhere(shared, [])
+    assert not is_held_elsewhere(shared, [array])
