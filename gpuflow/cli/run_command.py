@@ -96,7 +96,7 @@ def main(
                 else:
                     count = devices if isinstance(devices, int) else None
                     cluster = local_cluster(count, threads, workers_per_device=workers_per_device, mps=mps)
-                    client = stack.enter_context(CheckingClient(stack.enter_context(cluster)))
+                    client = stack.enter_context(CheckingClient(stack.enter_context(cluster)))  # type: ignore[no-untyped-call]
                 get = client.get
             has_started_cluster = not address
             if has_started_cluster and not quiet:

@@ -63,7 +63,10 @@ def _changeable_in(value: Any) -> list[object]:
         inner = gc.get_referents(value)
     else:
         return []
-    return [] if PLAIN_TYPES.issuperset(map(type, inner)) else [part for part in inner if _may_change(type(part))]
+    kinds: list[type] = list(map(type, inner))
+    if PLAIN_TYPES.issuperset(kinds):
+        return []
+    return [part for part, kind in zip(inner, kinds, strict=True) if _may_change(kind)]
 
 
 @lru_cache(maxsize=1024)

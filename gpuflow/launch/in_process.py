@@ -61,7 +61,7 @@ def in_process_cluster(threads: int | None) -> Iterator[StandIn]:
             cluster = stack.enter_context(
                 local_cluster(1, threads, backend="host", processes=False, worker_class=_ScriptWorker, **options)
             )
-            client = closing_first.enter_context(ReferenceClient(cluster, set_as_default=False))
+            client = closing_first.enter_context(ReferenceClient(cluster, set_as_default=False))  # type: ignore[no-untyped-call]
         scheduler = ThreadsOnCluster(client)
         stack.enter_context(scheduler.hooked())
 

@@ -120,17 +120,17 @@ def test_gpuflow_run_starts_mps_or_says_that_it_has_not(machine, fake, tmp_path,
 
 
 OWN_PROCESS = """
-    import os, cupy, dask, numpy
+    import os, dask
     from tests.cuda import work
     MB = 10**6
-    def block(fill, *_): return work.filled(12 * MB, fill)
+    def block(fill, *_): return work.make(12 * MB, fill)
     own = block(200)
     passed = dask.delayed(lambda: own[: 2 * MB])()
     chain = [dask.delayed(block)(0, passed)]
     for fill in range(1, 8):
         chain.append(dask.delayed(block)(fill, chain[-1]))
     last = dask.delayed(len)(chain[-1])
-    firsts = [dask.delayed(lambda array, _: int(array.get()[0]))(array, last) for array in chain]
+    firsts = [dask.delayed(lambda array, _: array[:1].item())(array, last) for array in chain]
     view, pid, fills = dask.delayed(lambda view, *fills: (view, os.getpid(), fills))(passed, *firsts).compute()
     print(view.data.ptr == own.data.ptr, pid == os.getpid(), *fills)
 """
