@@ -119,7 +119,7 @@ def frees_what_it_drops():
     del value
     for _ in range(100 * TIMEOUT_S):
         gc.collect()
-        if not is_alive():
+        if is_alive() is None:
             return True
         threading.Event().wait(0.01)
 
