@@ -16,13 +16,15 @@ from gpuflow.records import Row
 from gpuflow.store import read, resolve_run
 from gpuflow.store.layout import StorePath
 
-_LABELS = ("function", "backend", "device_id", "status", "wait_reason", "peak_method", "energy_method")
+_LABELS = ("function", "kind", "backend", "device_id", "status", "wait_reason", "peak_method", "energy_method")
 _NUMBERS = (
     *("ready_at", "started_at", "ended_at", "duration_s", "stalled_s", "concurrency", "energy_j"),
     *("predicted_bytes", "final_lease_bytes", "peak_bytes"),
 )
+#: Numbers in `extra` that few attempts have, and those that most may have.
+_RARE_IN_EXTRA = ("declared_bytes", "overflow_bytes", "fetch_s", "unspill_s")
+_COMMON_IN_EXTRA = ("cpu_s", "cpu_wait_s")
 #: What a user may call a task by, the most specific first.
-_SIZES_IN_EXTRA = ("declared_bytes", "overflow_bytes")
 NAMING_COLUMNS = ("attempt_id", "key", "function", "kind")
 
 
@@ -35,6 +37,7 @@ class Attempts:
     table: pa.Table
     positions: Positions
     function: Labels
+    kind: Labels
     backend: Labels
     device_id: Labels
     status: Labels
@@ -55,6 +58,10 @@ class Attempts:
     #: From `extra`.
     declared_bytes: Floats
     overflow_bytes: Floats
+    fetch_s: Floats
+    unspill_s: Floats
+    cpu_s: Floats
+    cpu_wait_s: Floats
 
     @classmethod
     def load(cls, store: StorePath, run_id: str, also: Sequence[str] = ()) -> "Attempts":
@@ -62,10 +69,10 @@ class Attempts:
 
         def reduce(rows: pa.Table) -> pa.Table:
             # One pass finds the few rows that the others need to look at.
-            rare = _where_matching(rows["extra"], '"(devices|declared_bytes|overflow_bytes)":')
-            for name in _SIZES_IN_EXTRA:
-                sizes = pc.struct_field(pc.extract_regex(rare, rf'"{name}": ?(?P<size>[0-9]+)'), "size")
-                rows = rows.append_column(name, sizes.cast(pa.float64()))
+            rare = _where_matching(rows["extra"], f'"(devices|{"|".join(_RARE_IN_EXTRA)})":')
+            for names, texts in ((_RARE_IN_EXTRA, rare), (_COMMON_IN_EXTRA, rows["extra"])):
+                for name in names:
+                    rows = rows.append_column(name, _number_in(texts, name))
             rows = rows.append_column("several_devices", _where_matching(rare, '"devices":').dictionary_encode())
             return rows if "extra" in also else rows.drop_columns("extra")
 
@@ -74,7 +81,7 @@ class Attempts:
         table = pa.table({name: columns[name] for name in ("several_devices", *also)})
         labels = {name: Labels.of(columns.pop(name)) for name in _LABELS}
         labels["function"] = Labels(labels["function"].codes, [name or UNNAMED for name in labels["function"].names])
-        numbers = {name: floats(columns.pop(name)) for name in (*_NUMBERS, *_SIZES_IN_EXTRA)}
+        numbers = {name: floats(columns.pop(name)) for name in (*_NUMBERS, *_RARE_IN_EXTRA, *_COMMON_IN_EXTRA)}
         values: dict[str, Any] = {**labels, **numbers}
         return cls(table, np.arange(len(table)), peak_is_lower_bound=flags(columns["peak_is_lower_bound"]), **values)
 
@@ -127,6 +134,11 @@ class Attempts:
 
 def _where_matching(texts: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
+
+
+def _number_in(objects: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    found = pc.extract_regex(objects, rf'"{name}": ?(?P<number>[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)')
+    return pc.struct_field(found, "number").cast(pa.float64())
 
 
 def as_stored(text: str) -> str:

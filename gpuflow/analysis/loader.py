@@ -64,6 +64,10 @@ class RecordedRun:
         return (event["time"], json_object(event["extra"]).get("outcome")) if event else (None, None)
 
     @property
+    def later_runs(self) -> list[str]:
+        return self._index.started_after(self.run_id)
+
+    @property
     def start_s(self) -> float:
         return self.info.started_at.timestamp() if self.info.started_at else np.nan
 

@@ -154,6 +154,9 @@ class RunIndex:
             )
         return listings
 
+    def started_after(self, run_id: str) -> list[str]:
+        return [other for other in self._rows if self.start_order(other) > self.start_order(run_id)]
+
     def start_order(self, run_id: str) -> tuple[float, str]:
         started_at = self.row(run_id)["started_at"]
         return started_at.timestamp() if started_at else -np.inf, run_id

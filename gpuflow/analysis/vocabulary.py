@@ -66,6 +66,7 @@ _PEAK_QUALITIES = {
     "counters": "library's counters",
     "process": "sampled",
     "pss": "sampled",
+    "rss": "sampled",
 }
 
 _ENERGY_METHODS = {

@@ -4,12 +4,14 @@ from dataclasses import asdict
 
 import click
 
+from gpuflow.analysis.breakdown import breakdown
 from gpuflow.analysis.loader import RecordedRun
-from gpuflow.analysis.sheets import MEMORY_COLUMNS, TIME_COLUMNS, device_sheet, function_sheet, wait_sheet
+from gpuflow.analysis.sheets import MEMORY_COLUMNS, TIME_COLUMNS, Sheet, device_sheet, function_sheet, wait_sheet
 from gpuflow.analysis.summary import summarise
 from gpuflow.analysis.vocabulary import capitalised, counted, memory_words
 from gpuflow.cli.options import json_option, run_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
+from gpuflow.simulation.verdict import verdict_on
 
 #: About a screen for each table. --json has the rest.
 _FUNCTIONS_SHOWN = 40
@@ -28,20 +30,22 @@ def main(store: str, run: str | None, as_json: bool) -> None:
 
     Medians and percentiles are of the attempts that finished. A dash is a figure that is unknown.
     """
-    summary = summarise(RecordedRun.find(store, run))
+    recorded = RecordedRun.find(store, run)
+    summary, verdict, spent = summarise(recorded), verdict_on(recorded), breakdown(recorded)
     if as_json:
-        print_json(asdict(summary))
+        print_json({**asdict(summary), "verdict": verdict and asdict(verdict), "breakdown": spent and asdict(spent)})
         return
     print_line(f"{summary.run.title}: {summary.run.ending}.")
     print_line(f"{counted(summary.attempts, 'attempt')}, {summary.failed:,} failed, {summary.restarted:,} restarted.")
-    for note in summary.notes:
-        print_line(note)
+    for sentence in (*(verdict.sentences if verdict else ()), *(spent.sentences if spent else ()), *summary.notes):
+        print_line(sentence)
     if len(summary.functions) > _FUNCTIONS_SHOWN:
         print_line(f"The {_FUNCTIONS_SHOWN} longest-running of {len(summary.functions):,} functions; --json has all.")
     print_line()
 
     functions = function_sheet(summary, _FUNCTIONS_SHOWN)
     sheets = {
+        "Where the time went": spent.sheet if spent else Sheet([], []),
         "Time": functions.keeping(TIME_COLUMNS),
         capitalised(memory_words(each.backend for each in summary.functions)): functions.keeping(MEMORY_COLUMNS),
         "Devices": device_sheet(summary),

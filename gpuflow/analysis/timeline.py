@@ -1,0 +1,62 @@
+"""How many of a run's attempts were running, and how many waiting, at each moment."""
+
+import numpy as np
+
+from gpuflow.analysis.columns import Floats, Mask, Positions
+from gpuflow.analysis.loader import RecordedRun
+
+
+class Timeline:
+    """The run is cut into steps wherever an attempt becomes ready, starts or ends."""
+
+    def __init__(self, run: RecordedRun) -> None:
+        attempts, start_s = run.attempts, np.nan_to_num(run.start_s)
+        # One that lacks a time takes none.
+        started_s = np.nan_to_num(attempts.started_at - start_s)
+        ready_s = np.fmin(attempts.ready_at - start_s, started_s)
+        ended_s = np.where(np.isnan(attempts.started_at), started_s, np.fmax(run.held_until_s - start_s, started_s))
+        times_s = np.concatenate([ready_s, started_s, ended_s, [0.0, run.info.elapsed_s or 0.0]])
+        self._start_s = start_s
+        self._times_s, places = np.unique(times_s, return_inverse=True)
+        self._ready, self._started, self._ended = places[:-2].reshape(3, -1)
+        self._steps_s = np.diff(self._times_s)
+        self._running = self._counts(self._started, self._ended)
+        self._waiting = self._counts(self._ready, self._started)
+        self._is_empty = self._running + self._waiting == 0
+
+    def _counts(self, firsts: Positions, lasts: Positions) -> Positions:
+        size = len(self._times_s)
+        return np.cumsum(np.bincount(firsts, minlength=size) - np.bincount(lasts, minlength=size))[:-1]
+
+    def _summed(self, values: Floats) -> Floats:
+        return np.concatenate([[0.0], np.cumsum(values)])
+
+    @property
+    def running_s(self) -> float:
+        """For how long any attempt ran."""
+        return float(self._steps_s[self._running > 0].sum())
+
+    def waiting_s(self, rows: Mask) -> float:
+        """For how long any of these waited."""
+        return float(self._steps_s[self._counts(self._ready[rows], self._started[rows]) > 0].sum())
+
+    def empty_s(self, until_s: float = np.inf) -> float:
+        """For how long none ran or waited, up to a time since the epoch."""
+        return float(np.interp(until_s - self._start_s, self._times_s, self._summed(self._steps_s * self._is_empty)))
+
+    def ready_without_pauses_s(self) -> Floats:
+        """When each attempt became ready, on a clock that stands still while none runs or waits."""
+        return self._summed(self._steps_s * ~self._is_empty)[self._ready]
+
+    def shares_of_running(self) -> tuple[Floats, Floats]:
+        """How long each attempt ran, and its share of the wall time if those that run divide each moment."""
+        return self._shares(self._started, self._ended, self._steps_s / np.maximum(self._running, 1))
+
+    def shares_of_waiting(self) -> tuple[Floats, Floats]:
+        """How long each attempt waited, and its share of the moments in which none ran."""
+        idle_s = self._steps_s * (self._running == 0)
+        return self._shares(self._ready, self._started, idle_s / np.maximum(self._waiting, 1))
+
+    def _shares(self, firsts: Positions, lasts: Positions, each_s: Floats) -> tuple[Floats, Floats]:
+        summed_s = self._summed(each_s)
+        return self._times_s[lasts] - self._times_s[firsts], summed_s[lasts] - summed_s[firsts]

@@ -1,0 +1,102 @@
+"""A run as work that takes about a second to simulate, however large the run was."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuflow.analysis.columns import highest, lowest
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.timeline import Timeline
+from gpuflow.records import json_object
+from gpuflow.simulation.contention import Contention
+from gpuflow.simulation.recording import DEFAULT_THREADS, load_recording
+from gpuflow.simulation.workload import Machine, Phase, Work, Workload
+
+#: A run of up to this many attempts is replayed task by task. A larger one is merged into so many, on a few devices.
+MOST_WORKS = 1500
+_MOST_DEVICES = 4
+#: What a worker of stock Dask spends on each task, on its one event loop.
+_OVERHEAD_S = 0.001
+
+
+@dataclass(frozen=True)
+class Miniature:
+    workload: Workload
+    machines: list[Machine]
+    #: From the first task being ready to the last one's end, in the run itself.
+    measured_s: float
+    #: What merging tasks hides: the time that their number alone takes, and the script's pauses between them.
+    least_s: float = 0.0
+    pauses_s: float = 0.0
+
+
+def miniature(run: RecordedRun, contention: Contention) -> Miniature | None:
+    """None if the run lacks devices or times."""
+    first_s, last_s = lowest(run.attempts.ready_at), highest(run.attempts.ended_at)
+    if first_s is None or last_s is None or last_s <= first_s:
+        return None
+    if len(run.attempts) <= MOST_WORKS:
+        model = _task_by_task(run, contention, last_s - first_s)
+    else:
+        model = _merged(run, contention, first_s, last_s)
+    return model if model and model.machines else None
+
+
+def _task_by_task(run: RecordedRun, contention: Contention, measured_s: float) -> Miniature | None:
+    recording = load_recording(run.store, run.run_id)
+    if recording.makespan_s is None:
+        return None
+    # A start and a run time tell an attempt from any other that would take a different time alone.
+    attempts = run.attempts
+    alone_s = dict(zip(zip(attempts.started_at, attempts.duration_s, strict=True), contention.alone_s, strict=True))
+    for work in recording.workload.works:
+        row = recording.rows[work.rank]
+        if work.devices != 0 and work.duration_s:
+            factor = float(alone_s.get((row["started_at"], row["duration_s"]), work.duration_s)) / work.duration_s
+            work.duration_s *= factor
+            work.usage = [(at_s * factor, size_bytes) for at_s, size_bytes in work.usage]
+    workload = dataclasses.replace(recording.workload, slowdown=contention.slowdown)
+    return Miniature(workload, recording.machines, measured_s)
+
+
+def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: float) -> Miniature | None:
+    """The task time is cut into equal slices, in order of readiness. The attempt in a slice's middle stands for it."""
+    attempts, timeline = run.attempts, Timeline(run)
+    devices = [device for device in run.devices.values() if device["capacity_bytes"]]
+    if not devices:
+        return None
+    machines = [
+        Machine(
+            device["device_id"],
+            device["capacity_bytes"],
+            _threads_of(run, device["device_id"]),
+            soft=bool(json_object(device["extra"]).get("soft")),
+        )
+        for device in devices[:_MOST_DEVICES]
+    ]
+    ready_s = timeline.ready_without_pauses_s()
+    order = np.argsort(ready_s, kind="stable")
+    summed_s = np.cumsum((contention.alone_s + _OVERHEAD_S)[order] * ~attempts.status.is_in("restarted", "lost")[order])
+    middles_s = (np.arange(MOST_WORKS) + 0.5) * summed_s[-1] / MOST_WORKS
+    places, slices = np.unique(np.searchsorted(summed_s, middles_s), return_counts=True)
+    slice_s = float(summed_s[-1]) / MOST_WORKS * len(machines) / len(devices)
+    works = [
+        Work(
+            str(row),
+            attempts.kind.at(row) or "",
+            count * slice_s,
+            [(0.0, int(np.fmax(attempts.peak_bytes[row], 0)) if attempts.device_id.at(row) else 0)],
+            submitted_s=float(ready_s[row]),
+        )
+        for row, count in zip(order[places].tolist(), slices.tolist(), strict=True)
+    ]
+    pauses_s = timeline.empty_s(last_s) - timeline.empty_s(first_s)
+    workload = Workload([Phase(works)], contention.slowdown, trip_s=0.0)
+    return Miniature(workload, machines, last_s - first_s, len(attempts) * _OVERHEAD_S / len(devices), pauses_s)
+
+
+def _threads_of(run: RecordedRun, device_id: str) -> int:
+    """Of its first worker. Those that gpuflow added later are no part of stock Dask."""
+    events = run.worker_events.get(device_id)
+    return (json_object(events[0]["extra"]).get("threads") if events else None) or DEFAULT_THREADS

@@ -1,0 +1,118 @@
+"""Did gpuflow help? A run's measured time, against the simulated time of its tasks on stock Dask."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuflow.analysis.loader import RecordedRun
+from gpuflow.errors import GpuflowError
+from gpuflow.simulation.contention import Contention
+from gpuflow.simulation.miniature import Miniature, miniature
+from gpuflow.simulation.predictors import Unmetered
+from gpuflow.simulation.simulator import Simulator
+from gpuflow.store.layout import StorePath
+from gpuflow.units import format_seconds, format_size
+
+#: The estimate is not trusted to tell a smaller difference from none.
+_MARGIN = 1.15
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The same tasks on stock Dask, simulated."""
+
+    threads_per_device: int
+    estimated_s: float
+    #: Its time over the run's.
+    speed_up: float
+    #: The most that tasks and their inputs would have held on one device, and whether any had no room for that.
+    peak_bytes: int
+    runs_out_of_memory: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: From the first task being ready to the last one's end.
+    measured_s: float
+    one_per_device: Alternative
+    unmanaged: Alternative
+    headline: str
+    details: list[str]
+    caveats: list[str]
+    simulated: bool = True
+
+    @property
+    def sentences(self) -> list[str]:
+        return [self.headline, *self.details, *self.caveats]
+
+
+def verdict(store: StorePath, run_id: str) -> Verdict | None:
+    """None for a run that gpuflow did not place, that is still going, or in which no task finished."""
+    return verdict_on(RecordedRun(store, run_id))
+
+
+def verdict_on(run: RecordedRun) -> Verdict | None:
+    """For a caller that has loaded the run already."""
+    if not run.info.was_placed or run.info.state == "running" or not run.attempts.status.is_in("ok").any():
+        return None
+    contention = Contention(run)
+    try:
+        if (model := miniature(run, contention)) is None:
+            return None
+        alone, unmanaged = _simulate(model, threads=1), _simulate(model, threads=None)
+    except GpuflowError:  # stock Dask could not have run these tasks
+        return None
+    details = [
+        f"The tasks took {format_seconds(model.measured_s)}. Simulated on stock Dask, they take "
+        f"{format_seconds(alone.estimated_s)} with one task per device{_unmanaged_words(unmanaged, model)}."
+    ]
+    return Verdict(
+        model.measured_s, alone, unmanaged, _headline(alone, unmanaged), details, [*_caveats(run, contention)]
+    )
+
+
+def _simulate(model: Miniature, threads: int | None) -> Alternative:
+    # As hosts, since placement would run each kind's first task alone on a GPU.
+    machines = [dataclasses.replace(each, backend="host", threads=threads or each.threads) for each in model.machines]
+    result = Simulator(model.workload, machines, Unmetered()).run()
+    if result.errors:
+        raise GpuflowError(next(iter(result.errors.values())))
+    estimated_s = max(result.makespan_s, model.least_s) + model.pauses_s
+    most_threads = max(machine.threads for machine in machines)
+    return Alternative(
+        most_threads, estimated_s, estimated_s / model.measured_s, result.peak_bytes, result.overflows > 0
+    )
+
+
+def _headline(alone: Alternative, unmanaged: Alternative) -> str:
+    claim = f"{_compared(alone.speed_up)} one task per device"
+    if alone.runs_out_of_memory:
+        claim += ", which would have run out of memory"
+    if (threads := unmanaged.threads_per_device) > 1 and unmanaged.runs_out_of_memory:
+        claim += f"; {threads} unmanaged threads would have run out of memory"
+    elif threads > 1:
+        claim += f"; {_compared(unmanaged.speed_up)} {threads} unmanaged threads"
+    return f"Estimated verdict: {claim}."
+
+
+def _compared(speed_up: float) -> str:
+    if speed_up >= _MARGIN:
+        return f"{speed_up:.1f} times as fast as"
+    return "no gain over" if speed_up > 1 / _MARGIN else f"{1 / speed_up:.1f} times as slow as"
+
+
+def _unmanaged_words(unmanaged: Alternative, model: Miniature) -> str:
+    if (threads := unmanaged.threads_per_device) == 1:
+        return ""
+    words = f", and {format_seconds(unmanaged.estimated_s)} with {threads} threads"
+    if unmanaged.runs_out_of_memory:
+        capacity_bytes = min(machine.capacity_bytes for machine in model.machines)
+        words += f" if the device had {format_size(unmanaged.peak_bytes)} instead of {format_size(capacity_bytes)}"
+    return words
+
+
+def _caveats(run: RecordedRun, contention: Contention) -> Iterator[str]:
+    if contention.guessed_share > 0.5:
+        yield "The records do not show how these tasks slow each other down, so the estimate is rough."
+    if not run.info.is_whole or run.attempts.has_failed.any():
+        yield "It covers only the work that was done, and tasks that failed as far as they got."

@@ -1,0 +1,96 @@
+"""Made-up runs whose time on stock Dask can be worked out by hand."""
+
+import pytest
+
+from gpuflow.simulation.miniature import MOST_WORKS
+from gpuflow.simulation.verdict import verdict
+from tests.analysis.stores import answer, attempt, device, words, write_run
+
+JOINED = {"time": 0, "event": "worker_joined", "device_id": "d0", "worker": "tcp://w0", "extra": {"threads": 8}}
+
+
+def waves(widths, duration_s, extra=lambda width: {}, *, start=0.0, peak=10, backend="host"):
+    """Groups of equal tasks that were all ready at `start`. `duration_s` and `extra` take the size of the group."""
+    rows, at_s = [], start
+    for width in widths:
+        end_s = at_s + duration_s(width)
+        columns = {"ready_at": start, "concurrency": width, "backend": backend, "extra": extra(width)}
+        rows += [attempt(f"{start}-{len(rows) + n}", "blur", at_s, end_s, peak, **columns) for n in range(width)]
+        at_s = end_s
+    return rows
+
+
+def judged(store, rows, run_id="run", backend="host", **options):
+    devices = [device(backend=backend, extra={"node_cores": 2, "node_ram_bytes": 10**12})]
+    write_run(store, run_id, rows, end=rows[-1]["ended_at"], devices=devices, events=[JOINED], **options)
+    return verdict(store, run_id)
+
+
+def sleeping(width):
+    return {"cpu_s": 0.01}
+
+
+def computing(width):
+    """For one second, on two cores."""
+    return {"cpu_s": 1.0, "cpu_wait_s": max(width / 2, 1) - 1.0}
+
+
+SIZES = pytest.mark.parametrize("groups", [16, MOST_WORKS], ids=["task by task", "merged"])
+
+
+@SIZES
+def test_tasks_that_wait_gain_by_their_number_and_threads_would_overfill(tmp_path, groups):
+    found = judged(tmp_path, waves([4] * groups, lambda _: 1, sleeping, peak=20))
+    assert found.measured_s == groups
+    assert found.one_per_device.speed_up == pytest.approx(4, rel=0.03)
+    assert found.unmanaged.speed_up == pytest.approx(0.5, rel=0.05)
+    assert found.headline == (
+        "Estimated verdict: 4.0 times as fast as one task per device; 8 unmanaged threads would have run out of memory."
+    )
+    assert "160 MB instead of 100 MB" in found.details[0]
+
+
+@SIZES
+@pytest.mark.parametrize("width", [2, 8])
+def test_tasks_that_compute_gain_by_the_cores_alone(tmp_path, groups, width):
+    found = judged(tmp_path, waves([width] * groups, lambda width: width / 2, computing))
+    assert found.one_per_device.speed_up == pytest.approx(2, rel=0.03)
+    assert found.unmanaged.speed_up == pytest.approx(1, rel=0.03)
+    assert "no gain over 8 unmanaged threads" in found.headline
+
+
+def test_tasks_that_fill_a_gpu_gain_nothing_and_an_earlier_run_shows_it(tmp_path):
+    first = judged(tmp_path, waves([1, 2, 4, 1, 1, 1], float, backend="cuda"), "first", "cuda")
+    second = judged(tmp_path, waves([1] * 16, float, start=100, backend="cuda"), "second", "cuda", start=100)
+    for found in (first, second):
+        assert (
+            found.headline == "Estimated verdict: no gain over one task per device; no gain over 8 unmanaged threads."
+        )
+        assert not found.caveats
+    assert verdict(tmp_path, "first") == first
+
+
+def test_without_evidence_the_estimate_says_that_it_is_rough(tmp_path):
+    assert "rough" in judged(tmp_path, waves([4] * 4, float, backend="cuda"), backend="cuda").caveats[0]
+
+
+@SIZES
+def test_the_scripts_own_pauses_count_on_every_side(tmp_path, groups):
+    halves = [waves([4] * groups, lambda _: 1, sleeping, start=start) for start in (0, 9 * groups)]
+    found = judged(tmp_path, halves[0] + halves[1])
+    assert found.one_per_device.estimated_s == pytest.approx(16 * groups, rel=0.03)
+
+
+@pytest.mark.parametrize("run", [{"settings": {"mode": "record"}}, {"source": "nextflow"}])
+def test_a_run_that_gpuflow_did_not_place_has_none(tmp_path, run):
+    assert judged(tmp_path, waves([2], float), run=run) is None
+    assert answer(tmp_path, "show")["verdict"] is None
+
+
+def test_show_and_the_report_open_with_it(tmp_path):
+    found = judged(tmp_path, waves([4] * 4, lambda _: 1, sleeping))
+    assert f"0 restarted. {found.headline}" in words(tmp_path, "show")
+    assert answer(tmp_path, "show")["verdict"]["simulated"] is True
+    words(tmp_path, "report", "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert page.index(found.headline) < page.index("Where the time went") < page.index("What failed")
