@@ -7,11 +7,13 @@ import numpy as np
 from bokeh.plotting import figure
 
 from gpuflow.analysis import findings, sheets
+from gpuflow.analysis.breakdown import breakdown
 from gpuflow.analysis.columns import total
 from gpuflow.analysis.kernels import characterise
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.summary import RunSummary, summarise
 from gpuflow.errors import GpuflowWarning
+from gpuflow.simulation.verdict import verdict_on
 from gpuflow.store.layout import StorePath
 from gpuflow.web import charts, report_charts
 from gpuflow.web.charts import MemoryTrace
@@ -42,6 +44,8 @@ def _contents(store: StorePath, run_name: str | None) -> dict[str, Any]:
         "summary": summary,
         "run": run.info,
         "backends": [each.backend for each in summary.functions] or [each.backend for each in summary.devices],
+        "verdict": verdict_on(run),
+        "breakdown": breakdown(run),
         "findings": findings.findings(run, summary),
         "functions": sheets.function_sheet(summary, _MOST_FUNCTIONS),
         "devices": sheets.device_sheet(summary),
