@@ -9,7 +9,7 @@ import tempfile
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -75,7 +75,7 @@ class HostBackend:
         # Tells this back end's arrays from those of other workers in the process, and of earlier runs.
         self._handler_name = f"gpuflow-{next(_backend_numbers)}"
         self._metered_resident_bytes = array("q", [0])
-        self._residents = Residents()
+        self._residents, self._handed_over = Residents(), Residents()
         self._overflow_folder = os.fsencode(os.path.abspath(overflow_folder or tempfile.gettempdir()))
         self._footprint_of = partial(_footprint_of, self._handler_name)
         self._unmetered_bytes_in = partial(_unmetered_bytes_in, self._handler_name)
@@ -113,8 +113,23 @@ class HostBackend:
             self._residents.watch(Buffer(key, size_bytes, entry))
         return copy_bytes + sum(sizes_bytes.values())
 
+    def hand_over(self, value: object) -> None:
+        """A script in this process has taken this result. Like the rest of its RAM, that is outside the budget."""
+        file_maps = cache(_file_maps)
+
+        def counted_part(each: Any) -> Footprint:
+            buffers = [buffer for buffer in self._footprint_of(each).buffers if self._residents.counts(buffer.key)]
+            owner = _innermost(each)[1] if isinstance(each, np.ndarray) else None
+            if isinstance(owner, np.ndarray) and get_handler_name(owner) == self._handler_name:
+                has_overflowed = any(owner.ctypes.data in span for span in file_maps())
+                buffers += [] if has_overflowed else [Buffer(id(owner), owner.nbytes, owner)]
+            return Footprint(0, buffers)
+
+        self._handed_over.adopt(value, counted_part)
+
     def resident_bytes(self) -> int:
-        return self._metered_resident_bytes[0] + self._residents.total_bytes()
+        counted_bytes = self._metered_resident_bytes[0] + self._residents.total_bytes()
+        return max(0, counted_bytes - self._handed_over.total_bytes())
 
     def cached_bytes(self, *, is_shared: bool) -> int:
         return 0
@@ -138,6 +153,13 @@ class HostBackend:
 
     def close(self) -> None:
         pass
+
+
+def _file_maps() -> list[range]:
+    """The addresses of this process's unlinked files, which the overflow's are."""
+    with open("/proc/self/maps", "rb") as maps:
+        spans = [line.split()[0].split(b"-") for line in maps if line.endswith(b"(deleted)\n")]
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
 def _unmetered_bytes_in(handler_name: str, value: object) -> tuple[int, bool]:

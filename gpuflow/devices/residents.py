@@ -55,6 +55,11 @@ class Residents:
                     self.watch(buffer)
         return copy_bytes
 
+    def counts(self, key: Hashable) -> bool:
+        with self._lock:
+            self._forget_dead()
+            return key in self._sizes_bytes
+
     def total_bytes(self) -> int:
         if self._dead:
             with self._lock:

@@ -13,6 +13,7 @@ from distributed import Worker
 from gpuflow.cluster.attempt import open_backends
 from gpuflow.cluster.compat.by_reference import POOL_RESOURCE, ReferenceClient, ThreadsOnCluster, name_process_after
 from gpuflow.devices.driver import enable_driver_meter
+from gpuflow.devices.host import HostBackend
 from gpuflow.launch.attaching import StandIn
 from gpuflow.launch.local import (
     LOOPBACK,
@@ -63,7 +64,7 @@ def in_process_cluster(threads: int | None) -> Iterator[StandIn]:
             )
             client = closing_first.enter_context(ReferenceClient(cluster, set_as_default=False))  # type: ignore[no-untyped-call]
         scheduler = ThreadsOnCluster(client)
-        stack.enter_context(scheduler.hooked())
+        stack.enter_context(scheduler.hooked(_hand_over))
 
         def get(*args: Any, **options: Any) -> Any:
             if not scheduler.is_task_thread():
@@ -72,6 +73,13 @@ def in_process_cluster(threads: int | None) -> Iterator[StandIn]:
 
         _exempt_thread()
         yield StandIn(client, get)
+
+
+def _hand_over(results: object) -> None:
+    """On a GPU, what the script keeps goes on taking room."""
+    for backend in open_backends:
+        if isinstance(backend, HostBackend):
+            backend.hand_over(results)
 
 
 def _exempt_thread() -> None:

@@ -30,6 +30,17 @@ def test_it_prints_what_it_prints_on_threads(tmp_path, store):
     assert rows(store, function="fit")[0]["peak_bytes"] == pytest.approx(5 * MB, rel=0.1)
 
 
+def test_on_the_host_what_it_keeps_takes_no_room(tmp_path, store):
+    (tmp_path / "script.py").write_text(
+        "import dask, distributed, numpy\n"
+        "kept = [dask.delayed(numpy.ones)(30_000_000, 'u1').compute() for _ in range(4)]\n"
+        "kept += [distributed.get_client().submit(numpy.full, 30_000_000, n, 'u1').result() for n in range(4)]\n"
+    )
+    done = gpuflow_command(*RUN, "--store", store, "--capacity", "100MB", "script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [row["extra"].get("overflow_bytes") for row in rows(store)] == [None] * 8
+
+
 def test_in_other_processes_a_write_into_its_memory_is_an_error(tmp_path):
     done = gpuflow_command(*RUN, "--devices", "all", "--quiet", HERE / "processes_script.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -33,6 +33,7 @@ _NAMES = (
     "dask._task_spec:cull",
     "dask._task_spec:GraphNode.substitute(key)",
     "distributed.client:Client._graph_to_futures(expr)",
+    "distributed.client:Client._gather",
     "distributed.worker:_run_task_simple(task, data)",
     "distributed.comm.inproc:global_manager._ip",
 )
@@ -119,9 +120,10 @@ class ThreadsOnCluster:
         self._task_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     @contextmanager
-    def hooked(self) -> Iterator[None]:
+    def hooked(self, on_gathered: Callable[[object], None]) -> Iterator[None]:
         """Unless it is interrupted, the block ends once the running tasks have, as Python waits for Dask's threads."""
         run_task, start_thread = distributed.worker._run_task_simple, threading.Thread.start
+        gather: Any = self._client._gather
         _own_results[self._worker] = set()
 
         def run_by_reference(task: Any, data: dict[Any, Any], *args: Any) -> Any:
@@ -132,6 +134,10 @@ class ThreadsOnCluster:
             if (error := message.get("actual_exception")) is not None:
                 message.update(exception=to_serialize(error), traceback=to_serialize(error.__traceback__))
             return message
+
+        async def gather_and_tell(*args: Any, **kwargs: Any) -> Any:
+            on_gathered(values := await gather(*args, **kwargs))
+            return values
 
         def start_and_note(thread: threading.Thread) -> None:
             if self.is_task_thread():
@@ -144,6 +150,7 @@ class ThreadsOnCluster:
 
         with ExitStack() as undo:
             override(undo, distributed.worker, "_run_task_simple", run_by_reference)
+            override(undo, self._client, "_gather", gather_and_tell)
             override(undo, threading.Thread, "start", start_and_note)
             logging.getLogger("distributed.worker").addFilter(is_news)
             undo.callback(logging.getLogger("distributed.worker").removeFilter, is_news)
