@@ -23,7 +23,7 @@ from gpuflow.launch.attaching import AttachedScript, StandIn
 from gpuflow.launch.connecting import connect
 from gpuflow.launch.in_process import in_process_cluster, load_driver_meter
 from gpuflow.launch.local import local_cluster
-from gpuflow.launch.pages import live_page_of
+from gpuflow.launch.pages import live_page_of, make_output_private
 from gpuflow.launch.script import Script, keep_script_out_of_workers, load_script, report_ending
 from gpuflow.launch.terminating import end_within_grace
 from gpuflow.settings import Settings
@@ -99,7 +99,7 @@ def main(
                     client = stack.enter_context(CheckingClient(stack.enter_context(cluster)))  # type: ignore[no-untyped-call]
                 get = client.get
             has_started_cluster = not address
-            if has_started_cluster and not quiet:
+            if has_started_cluster and not quiet and make_output_private():
                 print_line(f"gpuflow: live page at {live_page_of(client.cluster)}", stderr=True)
             yield StandIn(client, get)
 

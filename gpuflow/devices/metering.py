@@ -102,7 +102,8 @@ class AccountMeter:
 
     @property
     def is_importing(self) -> bool:
-        return is_importing(stacks_of([self._thread])[self._thread])
+        (stack,) = stacks_of([self._thread]).values()  # read once, since the task may start or end meanwhile
+        return is_importing(stack)
 
     def set_limit(self, limit_bytes: int) -> int:
         return self._account.set_limit(limit_bytes)

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 import signal
-import stat
 import sys
 import time
 import warnings
@@ -19,7 +18,7 @@ from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster
 from gpuflow.launch.job_script import JobScript
 from gpuflow.launch.local import LOOPBACK
 from gpuflow.launch.node import STOP_SIGNALS, NodeOptions
-from gpuflow.launch.pages import with_token
+from gpuflow.launch.pages import make_output_private, with_token
 from gpuflow.launch.slurm_job import SlurmJob
 from gpuflow.settings import Settings
 from gpuflow.store import StoreWriter
@@ -39,7 +38,6 @@ _AFTER_SIGCONT_S = 3
 _LONGEST_GRACE_S = 15
 #: Twice what a cancelled program is given before it is killed.
 _PROGRAMS_END_S = 4
-_STDERR = 2
 
 
 class _Stop:
@@ -147,7 +145,7 @@ async def run_in_job(
             raise run
         size = f"{len(run['devices'])} device(s) on {len(cluster.nodes)} node(s)"
         say(f"Run {run['run_id']}: {size}, recording in {store}")
-        if _make_output_private():
+        if make_output_private():
             page = f"http://{LOOPBACK}:{cluster.scheduler.service_ports['dashboard']}/gpuflow"
             say(f"Dashboard, on this node only: {with_token(page, cluster.scheduler)}")
         else:
@@ -165,20 +163,6 @@ async def run_in_job(
         if stop.outcome == "walltime":
             say("Stopped ahead of the walltime. The store is sealed; submit the job again to go on.")
         return stop.exit_code or exit_code
-
-
-def _make_output_private() -> bool:
-    """Slurm's output file is usually open to every account. Returns whether it no longer is."""
-
-    def is_private() -> bool:
-        mode = os.fstat(_STDERR).st_mode
-        return not (stat.S_ISREG(mode) and mode & (stat.S_IRGRP | stat.S_IROTH))
-
-    with suppress(OSError):
-        if not is_private():
-            os.fchmod(_STDERR, stat.S_IRUSR | stat.S_IWUSR)
-        return is_private()
-    return False
 
 
 async def _supervise(work: JobScript, variables: Mapping[str, str], cluster: JobCluster, stop: _Stop) -> int:

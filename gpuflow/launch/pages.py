@@ -1,7 +1,10 @@
 """A cluster's HTTP servers answer only to its token: the dashboard, the live page, metrics and websockets alike."""
 
 import hmac
+import os
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from distributed import Scheduler, Worker
@@ -12,6 +15,7 @@ from tornado.routing import Router
 from gpuflow.cluster.compat.pages import route_through, scheduler_extensions, worker_extensions
 from gpuflow.launch.credentials import token_of
 
+_STDERR = 2
 _EXTENSION = "gpuflow-token"
 #: A browser keeps one set of cookies for all of a host's ports, so each server names its own.
 _COOKIE_PREFIX = "gpuflow-token-"
@@ -32,6 +36,20 @@ def guarded_worker(options: Mapping[str, Any]) -> dict[str, Any]:
 def with_token(url: str, scheduler: Scheduler) -> str:
     token = token_of(scheduler.security, "scheduler")
     return f"{url}{'&' if '?' in url else '?'}token={token}" if url and token else url
+
+
+def make_output_private() -> bool:
+    """Slurm's output file is usually open to every account. Returns whether it no longer is."""
+
+    def is_private() -> bool:
+        mode = os.fstat(_STDERR).st_mode
+        return not (stat.S_ISREG(mode) and mode & (stat.S_IRGRP | stat.S_IROTH))
+
+    with suppress(OSError):
+        if not is_private():
+            os.fchmod(_STDERR, stat.S_IRUSR | stat.S_IWUSR)
+        return is_private()
+    return False
 
 
 def live_page_of(cluster: Any) -> str:

@@ -175,6 +175,15 @@ def test_the_address_that_it_prints_opens_the_live_page(script, store):
         process.communicate("", TIMEOUT_S)
 
 
+def test_a_file_that_gets_the_token_is_made_private(script, store, tmp_path):
+    path, log = script("import dask; dask.delayed(abs)(-1).compute()"), tmp_path / "log"
+    with log.open("w") as stderr:
+        log.chmod(0o644)
+        command = [sys.executable, "-m", "gpuflow", *OPTIONS, "--store", store, path]
+        subprocess.run(command, stderr=stderr, timeout=TIMEOUT_S, check=True)
+    assert "?token=" in log.read_text() and log.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("devices", ["0", "-1", "some", "1.5", ""])
 def test_devices_is_a_count_or_all(devices):
     result = CliRunner().invoke(main, ["run", "--devices", devices, "script.py"])

@@ -42,6 +42,17 @@ def printed_by(script, folder):
     return done.stdout.split()
 
 
+def test_what_is_handed_over_is_no_longer_resident_in_whichever_tier(backend):
+    meter = overflowing(backend, 4 * MB)
+    large, small, kept = meter.run(lambda: (np.ones(5 * MB, "u1"), np.ones(2 * MB, "u1"), np.ones(MB, "u1")))
+    meter.close()
+    backend.adopt(received := np.ones(3 * MB, "u1"))
+    backend.hand_over([large, small[::2], small, received, np.ones(MB, "u1")])
+    assert backend.resident_bytes() == about(kept.nbytes)
+    del large, small, received
+    assert backend.resident_bytes() == about(kept.nbytes)
+
+
 def test_one_block_overflows_and_the_next_that_fits_is_ordinary(backend, tmp_path):
     meter = overflowing(backend, 3 * MB)
     large, small = meter.run(lambda: (np.full(5 * MB, 7, "u1"), np.ones(2 * MB, "u1")))
