@@ -89,8 +89,9 @@ class Program:
     launcher_works: bool = False
     #: Code that the launcher quotes on any failure, and that is therefore no sign of its cause.
     quoted_code: tuple[ShellCode, ...] = ()
-    #: Put on its stderr if it may need a GPU, and its node has some but it gets none.
+    #: Put on its stderr if it may need a GPU, and gets none though its node or its cluster has some.
     notice_without_gpu: str = ""
+    cluster_has_gpus: bool = False
     #: For the record.
     extra: Mapping[str, Any] = field(default_factory=dict)
 
@@ -105,7 +106,8 @@ class Program:
         cwd = self._directory()
         env = self._environment(attempt, self.env if cwd else {})
         stdout, stderr = (Output(path) if path else Output(None, _RESULT_LIMIT_BYTES) for path in self.copy_paths)
-        if self.gpuflow_description.may_need_no_device and env.get("CUDA_VISIBLE_DEVICES") == "" and _has_gpus():
+        may_lack_gpu = self.gpuflow_description.may_need_no_device and env.get("CUDA_VISIBLE_DEVICES") == ""
+        if may_lack_gpu and (self.cluster_has_gpus or _has_gpus()):
             stderr.add(self.notice_without_gpu.encode())
         oom_kills_before = kernel_oom_kills()
         leaves_out_launcher = self.has_launcher and not self.launcher_works

@@ -67,6 +67,11 @@ class Connection:
         """The run's id and its store, which are those of a run that it has joined."""
         return self._run.id, self._run._snapshot["store"]
 
+    @property
+    def has_gpus(self) -> bool:
+        """As the run began."""
+        return any(device["backend"] == "cuda" for device in self._run._snapshot["devices"])
+
     def cancel(self, futures: Sequence["Future[Any]"]) -> None:
         """Returns once their processes have ended and their attempts are recorded."""
         deadline = time.monotonic() + _CANCEL_TIMEOUT_S

@@ -101,6 +101,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         from gpuflow.programs.environment import users_environment
         from snakemake_executor_plugin_gpuflow.jobs import program_for
 
+        assert self._connection
         stem = os.path.join(self.tmpdir, uuid.uuid4().hex)
         out, err = (
             Relay(f"{stem}.{name}", stream, self._notices)
@@ -111,7 +112,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             precommand = self.workflow.spawned_job_args_factory.precommand(self.common_settings)
             argv = argv_for(job, self.format_job_exec(job), precommand)
             env = {**users_environment(), **self.envvars(), IN_JOB: "1"}
-            program = program_for(job, self.workflow, argv, env, (out.path, err.path))
+            program = program_for(job, self.workflow, argv, env, (out.path, err.path), self._connection.has_gpus)
         except (WorkflowError, ValueError) as error:  # Raising it would cancel every other job.
             updated.keep_through_failure()
             self.report_job_error(SubmittedJobInfo(job), msg=str(error))

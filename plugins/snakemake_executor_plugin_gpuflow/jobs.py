@@ -15,7 +15,7 @@ _MOST_COMMANDS = 16
 
 
 def program_for(
-    job: Any, workflow: Any, argv: Sequence[str], env: Mapping[str, str], copy_paths: tuple[str, str]
+    job: Any, workflow: Any, argv: Sequence[str], env: Mapping[str, str], copy_paths: tuple[str, str], has_gpus: bool
 ) -> Program:
     members = sorted(job.jobs, key=lambda member: (member.name, member.jobid)) if job.is_group() else [job]
     name = _kind_name(job, members)
@@ -50,6 +50,7 @@ def program_for(
         launcher_works=any(member.is_run or member.is_template_engine for member in members),
         quoted_code=tuple(code for code in shell_code if code.expanded),
         notice_without_gpu=f"{NOTICE}{name} names no GPU and gets none. Give it `resources: gpu=1`, or else `gpu=0`.\n",
+        cluster_has_gpus=has_gpus,
         extra={
             # Snakemake's own command line says little, and encodes some arguments beyond the reach of redaction.
             "command": [code.written for code in shell_code[:_MOST_COMMANDS]],
