@@ -72,7 +72,7 @@ COMMANDS = {
     "diff": "[BEFORE] [AFTER] --store --run --json",
     "kernels": "--store --run --json",
     "report": "--store --run -o --output",
-    "predict": "[KIND] [FEATURES] --store --run --backend=cuda|host --device --json",
+    "predict": "[KIND] [FEATURES] --store --run --backend=cuda|host --device --scale --profile --json",
     "simulate": "--store --run --devices --capacity --threads --slices --device "
     "--policy=exact|gpuflow|one-per-device|threads|warm --json",
     "import": "FILES --store --backend=cuda|host --kind --json",

@@ -1,18 +1,18 @@
 """What to ask the batch system for when a recorded run is repeated."""
 
+import json
 import math
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from gpuflow.analysis.columns import Floats, Mask, Positions, floats, total
+from gpuflow.analysis import demand, scaling
+from gpuflow.analysis.columns import highest, total
+from gpuflow.analysis.demand import Demand
 from gpuflow.analysis.loader import RecordedRun
-from gpuflow.analysis.vocabulary import counted, state_words
+from gpuflow.analysis.scaling import Growth
+from gpuflow.analysis.vocabulary import counted
 from gpuflow.errors import InputError
-from gpuflow.models.memory import ROOM_AFTER_LOWER_BOUND
-from gpuflow.records import json_object
 from gpuflow.settings import Settings
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_seconds, format_size
@@ -21,15 +21,17 @@ from gpuflow.units import format_seconds, format_size
 CARD_SIZES_GB = (5, 8, 10, 12, 16, 20, 24, 32, 40, 48, 80, 94, 141, 180)
 #: The next run meets other inputs, and allocators round sizes up.
 _MEMORY_MARGIN = 1.1
+#: Dask pauses a worker at four fifths of its RAM.
+_RAM_MARGIN = 1.25
 #: A job that passes its walltime is killed, which costs far more than asking for too long.
 _TIME_MARGIN, _START_UP_S = 1.5, 120
-#: Fewer devices are advised if the run would take at most this many times as long.
-_TOLERATED_SLOWDOWN = 1.1
-#: RAM for the interpreter and its libraries: in each worker, and in the scheduler and the script together.
+#: RAM for the interpreter and its libraries: in a worker whose own was not measured, in the scheduler and the script
+#: together, and in the Snakemake that starts a job.
 _PROCESS_BYTES = {"cuda": 2e9, "host": 0.5e9}
-_OTHER_PROCESSES_BYTES = 1e9
+_OTHER_PROCESSES_BYTES, _LAUNCHER_BYTES = 1e9, 0.2e9
+_LEAST_SCALE, _MOST_SCALE = 1e-6, 1e6
 #: What `allocation_for` needs beside the usual columns of `attempts`.
-COLUMNS = ("key", "input_bytes", "host_peak_bytes")
+COLUMNS = demand.COLUMNS
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,16 @@ class Allocation:
     devices_per_node: int
     cpus: int
     ram_bytes: int | None
+    #: What the run took or, at another `scale`, is expected to take.
     elapsed_s: float | None
     walltime_s: int | None
     slurm_options: list[str]
     notes: list[str]
+    #: The inputs' bytes over those of the run, and the functions that keep their recorded figures all the same.
+    scale: float
+    unscaled_kinds: list[str]
+    #: By Snakemake rule, its resources as Snakemake names them.
+    rules: dict[str, dict[str, int]]
 
     def lines(self) -> list[tuple[str, str]]:
         """Labels and texts for a table."""
@@ -66,10 +74,18 @@ class Allocation:
         ram = f", {format_size(self.ram_bytes)} of RAM" if self.ram_bytes else ""
         lines.append((counted(self.nodes, "node"), f"{devices}, {counted(self.cpus, 'CPU')}{ram}"))
         if self.walltime_s is not None:
-            took = f"; this run took {format_seconds(self.elapsed_s)}" if self.elapsed_s is not None else ""
+            verb = "this run took" if self.scale == 1 else "expect about"
+            took = f"; {verb} {format_seconds(self.elapsed_s)}" if self.elapsed_s is not None else ""
             lines.append(("Walltime", format_seconds(self.walltime_s) + took))
         lines.append(("Slurm", " ".join(["sbatch", *self.slurm_options])))
         return lines + [("Note", note) for note in self.notes]
+
+    def profile(self) -> list[str]:
+        """The lines of a Snakemake workflow profile. A name is quoted, since YAML reads `on` or `null` as no name."""
+        lines = ["set-resources:"] if self.rules else []
+        for rule, resources in self.rules.items():
+            lines += [f"  {json.dumps(rule)}:", *(f"    {name}: {amount}" for name, amount in resources.items())]
+        return lines
 
 
 def card_for(size_bytes: float | None) -> int | None:
@@ -77,163 +93,100 @@ def card_for(size_bytes: float | None) -> int | None:
     return None if size_bytes is None else next((card for card in CARD_SIZES_GB if card * 1e9 >= size_bytes), None)
 
 
-def recommend_allocation(store: StorePath, run: str | None = None) -> Allocation:
-    """For doing the work of a run again, by default the latest."""
-    return allocation_for(RecordedRun.find(store, run, also=COLUMNS))
+def recommend_allocation(store: StorePath, run: str | None = None, scale: float = 1.0) -> Allocation:
+    """For doing the work of a run again, by default the latest, with inputs of `scale` times the bytes."""
+    if not _LEAST_SCALE <= scale <= _MOST_SCALE:
+        raise InputError(f"the scale must be a number from {_LEAST_SCALE:f} to {_MOST_SCALE:,.0f}, not {scale:g}")
+    also = COLUMNS if scale == 1 else tuple(dict.fromkeys([*COLUMNS, *scaling.COLUMNS]))
+    return allocation_for(RecordedRun.find(store, run, also=also), scale)
 
 
-def allocation_for(run: RecordedRun) -> Allocation:
+def allocation_for(run: RecordedRun, scale: float = 1.0) -> Allocation:
     if not len(run.attempts):
         raise InputError(f"run {run.run_id} has no attempts, so there is nothing to size an allocation by")
-    demand = _Demand(run)
-    backend, notes = demand.backend, demand.caveats()
+    recorded, growth = Demand(run, Growth.none(len(run.attempts))), scaling.scaled(run, scale)
+    wanted = recorded if scale == 1 else Demand(run, growth)
+    backend, notes = wanted.backend, [*growth.assumptions, *wanted.caveats()]
 
-    largest_kind, least_bytes, packed_bytes = demand.device_sizes()
+    largest_kind, least_bytes = wanted.largest_task()
+    packed_bytes = _packed_bytes(wanted, recorded)
     headroom = Settings.load().headroom_bytes if backend == "cuda" else 0
     least, packed = (
         None if size is None else math.ceil(size * _MEMORY_MARGIN) + headroom for size in (least_bytes, packed_bytes)
     )
     least_card, card = (card_for(size) if backend == "cuda" else None for size in (least, packed))
 
-    # The script's own work before and after its tasks needs the allocation too.
-    elapsed_s = run.info.elapsed_s if demand.is_timed.any() else None
-    count, expected_s = demand.devices_worth_having(elapsed_s)
-    nodes, per_node = demand.spread_over_nodes(count)
-    if per_node * nodes < (used := len(demand.by_device)):
+    elapsed_s = wanted.elapsed_s
+    count, expected_s = wanted.devices_worth_having()
+    nodes, per_node = wanted.spread_over_nodes(count)
+    if per_node * nodes < (used := len(wanted.by_device)):
         notes.append(f"The run used {used} devices, but {per_node * nodes} would do within a tenth of its time.")
-    if elapsed_s is None and (total_s := total(run.attempts.duration_s)):
+    if elapsed_s is None and (total_s := total(wanted.duration_s)):
         expected_s = total_s
         notes.append("The attempts have no start times, so the walltime is for running them one after another.")
-    walltime_s = None if expected_s is None else 60 * math.ceil((expected_s * _TIME_MARGIN + _START_UP_S) / 60)
-    cpus = per_node * demand.most_running()
+    walltime_s = None if expected_s is None else 60 * _minutes_for(expected_s)
+    cpus = wanted.cores(nodes, per_node)
 
     ram_bytes = None
-    held_bytes, measured_bytes = packed_bytes if backend == "host" else demand.ram_beside_gpu(), demand.most_rss_bytes()
-    if held_bytes is not None or measured_bytes:
-        # The workers' own memory has their libraries and spilled results, and only the attempts have programs.
-        each_bytes = max((held_bytes or 0) * _MEMORY_MARGIN + _PROCESS_BYTES[backend], measured_bytes * _MEMORY_MARGIN)
-        ram_bytes = 10**9 * math.ceil((per_node * each_bytes + _OTHER_PROCESSES_BYTES) / 1e9)
+    if (each_bytes := _ram_of_device(wanted, recorded)) is not None:
+        ram_bytes = 10**9 * math.ceil((per_node * each_bytes * _RAM_MARGIN + _OTHER_PROCESSES_BYTES) / 1e9)
     options = [f"--nodes={nodes}", *([f"--gpus-per-node={per_node}"] if backend == "cuda" else [])]
     options += ["--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
     options += [] if ram_bytes is None else [f"--mem={math.ceil(ram_bytes / 2**30)}G"]
     options += [] if walltime_s is None else [f"--time={_slurm_time(walltime_s)}"]
-    sizes = (largest_kind, least, packed, least_card, card)
+    sizes = (largest_kind, least, packed, least_card, card, nodes, per_node, cpus, ram_bytes)
     return Allocation(
-        run.run_id, backend, *sizes, nodes, per_node, cpus, ram_bytes, elapsed_s, walltime_s, options, notes
+        run.run_id, backend, *sizes, elapsed_s, walltime_s, options, notes, scale, growth.unscaled, _rules(run, wanted)
     )
 
 
-class _Demand:
-    """What a run needed, without margins. Its back end is `cuda` if any part of it ran there."""
+def _packed_bytes(wanted: Demand, recorded: Demand) -> float | None:
+    """The most that one device holds at once. Its stored results grow as its tasks do."""
+    least_bytes, before_bytes = wanted.largest_task()[1], recorded.largest_task()[1]
+    if least_bytes is None or before_bytes is None:
+        return None
+    running_bytes = max(least_bytes, wanted.most_in_tasks())
+    ratio = running_bytes / (max(before_bytes, recorded.most_in_tasks()) or 1) or 1.0
+    return max(running_bytes, ratio * recorded.most_sampled())
 
-    def __init__(self, run: RecordedRun) -> None:
-        self._run = run
-        self._attempts = attempts = run.attempts
-        backends = {*attempts.backend.counts(), *(device["backend"] for device in run.devices.values())}
-        self.backend = "cuda" if "cuda" in backends else "host"
-        self.is_timed: Mask = attempts.ended_at >= attempts.started_at
-        # A task that was refused before it started has no back end.
-        self._is_on_device = ~attempts.backend.is_in("host" if self.backend == "cuda" else "cuda")
-        self._is_unfinished = ~attempts.status.is_in("ok") & ~attempts.has_recovered
-        self._ran_out = self._is_unfinished & attempts.status.is_in("oom", "restarted")
-        self._input_bytes = np.nan_to_num(floats(attempts.table["input_bytes"]))
-        # A task is refused by a device that is smaller than it declares, however little it then uses.
-        self._held_bytes = np.fmax(attempts.peak_bytes, attempts.declared_bytes) + self._input_bytes
-        #: The most devices that one task leased at once. They must be on one node.
-        self._widest = max((len(device_ids) for device_ids, _ in run.device_sets), default=1)
-        counts = self._is_on_device & self.is_timed
-        of_devices = [rows[counts[rows]] for rows in map(run.positions_on, run.devices)]
-        #: The timed attempts on each device that had any. Those of an imported trace count as one device's.
-        self.by_device = list(filter(len, of_devices)) or list(filter(len, [np.flatnonzero(counts)]))
 
-    def device_sizes(self) -> tuple[str | None, float | None, float | None]:
-        """The function that needs most, its bytes with its inputs, and the most that one device held at once."""
-        with_room = ROOM_AFTER_LOWER_BOUND * self._attempts.peak_bytes + self._input_bytes
-        needs = np.where(self._ran_out, np.fmax(with_room, self._held_bytes), self._held_bytes)
-        needs[~self._is_on_device] = math.nan
-        if np.isnan(needs).all():
-            return None, None, None
-        row = int(np.nanargmax(needs))
-        together = (self._most_at_once(rows, self._held_bytes[rows]) for rows in self.by_device)
-        largest = float(needs[row])
-        return self._attempts.function.at(row), largest, max(largest, self._most_sampled(), *together)
+def _ram_of_device(wanted: Demand, recorded: Demand) -> float | None:
+    """The workers' resident memory has their libraries and spilled results, and only the attempts have programs."""
 
-    def ram_beside_gpu(self) -> float | None:
-        """For each GPU: its own tasks' RAM, and that of the tasks which take no device."""
-        beside = np.where(self._is_on_device, floats(self._attempts.table["host_peak_bytes"]), math.nan)
-        if np.isnan(beside).all():
-            return None
-        most = max([float(np.nanmax(beside)), *(self._most_at_once(rows, beside[rows]) for rows in self.by_device)])
-        apart = np.flatnonzero(~self._is_on_device & self.is_timed)
-        return most + self._most_at_once(apart, self._held_bytes[apart])
+    def of_tasks(each: Demand) -> float | None:
+        on_device = _packed_bytes(each, recorded) if each.backend == "host" else None
+        sizes_bytes = [size for size in (on_device, each.ram_beside_device()) if size is not None]
+        return sum(sizes_bytes) if sizes_bytes else None
 
-    def most_rss_bytes(self) -> float:
-        """The most resident memory that the workers of one device were measured to have. 0 if none was."""
-        texts = pc.unique(self._run.read("samples", ["extra"])["extra"]).to_pylist()
-        sizes_bytes = (json_object(text).get("peak_rss_bytes") for text in texts)
-        return max((size for size in sizes_bytes if isinstance(size, int) and size < 2**62), default=0)
+    tasks_bytes = of_tasks(wanted)
+    if (rss_bytes := recorded.rss_bytes()) is None:
+        return None if tasks_bytes is None else tasks_bytes + _PROCESS_BYTES[wanted.backend]
+    idle_bytes, most_bytes = rss_bytes
+    more_bytes = 0.0 if wanted is recorded else max((tasks_bytes or 0) - (of_tasks(recorded) or 0), 0)
+    return max(most_bytes + more_bytes, idle_bytes + (tasks_bytes or 0))
 
-    def most_running(self) -> int:
-        return max([1, *(round(self._most_at_once(rows, np.ones(len(rows)))) for rows in self.by_device)])
 
-    def devices_worth_having(self, elapsed_s: float | None) -> tuple[int, float | None]:
-        """The fewest devices that nearly keep the pace, and the seconds on them. A moment with more busy stretches."""
-        used = len(self.by_device)
-        if used <= self._widest or not elapsed_s:
-            return max(self._widest, used), elapsed_s
-        spells = []
-        for rows in self.by_device:
-            times_s, running = self._levels(rows, np.ones(len(rows)))
-            is_busy = running[:-1] > 0
-            spells.append((times_s[:-1][is_busy], times_s[1:][is_busy]))
-        starts_s, ends_s = map(np.concatenate, zip(*spells, strict=True))
-        times_s, busy = _running_sum(starts_s, ends_s, np.ones(len(starts_s)))
-        seconds_with = np.bincount(np.maximum(busy[:-1], 0).astype(int), np.diff(times_s))
-        for count in range(self._widest, used):
-            expected_s = elapsed_s + float(seconds_with @ np.maximum(np.arange(len(seconds_with)) / count - 1, 0))
-            if expected_s <= _TOLERATED_SLOWDOWN * elapsed_s:
-                return count, expected_s
-        return used, elapsed_s
+def _rules(run: RecordedRun, wanted: Demand) -> dict[str, dict[str, int]]:
+    """What the most demanding job of each Snakemake rule needs. What was not measured is left out."""
+    attempts, rules = run.attempts, {}
+    is_job = ~np.isnan(attempts.snakemake_attempt) | (run.info.source == "snakemake")
+    for rule, rows in attempts.function.groups() if is_job.any() else ():
+        rows = rows[is_job[rows]]
+        is_on_gpu, resources = attempts.backend[rows].is_in("cuda"), {}
+        if (ram_bytes := highest(np.where(is_on_gpu, wanted.ram_bytes[rows], wanted.own_bytes[rows]))) is not None:
+            resources["mem_mb"] = math.ceil((ram_bytes * _RAM_MARGIN + _LAUNCHER_BYTES) / 1e6)
+        # It asks for a GPU, so a rule that used none must not have it.
+        if gpu_bytes := highest(wanted.own_bytes[rows[is_on_gpu]]):
+            resources["gpu_mem_mb"] = math.ceil(gpu_bytes * _MEMORY_MARGIN / 1e6)
+        if (longest_s := highest(wanted.duration_s[rows[attempts.status[rows].is_in("ok")]])) is not None:
+            resources["runtime"] = _minutes_for(longest_s)
+        if resources:
+            rules[str(rule)] = resources
+    return dict(sorted(rules.items()))
 
-    def spread_over_nodes(self, count: int) -> tuple[int, int]:
-        """The nodes for so many devices, and the devices on each, if nodes are like those of the run."""
-        hosts = [device["host"] for device in self._run.devices.values() if device["backend"] == self.backend]
-        most_per_node = max(math.ceil(len(hosts) / len(set(hosts))) if hosts else 1, self._widest)
-        nodes = math.ceil(count / most_per_node)
-        return nodes, max(math.ceil(count / nodes), self._widest)
 
-    def caveats(self) -> list[str]:
-        notes, info = [], self._run.info
-        if not info.is_whole:
-            notes.append(f"The run is not complete ({state_words(info.state)}), so the whole work may take longer.")
-        was_seen = ~np.isnan(self._attempts.peak_bytes)
-        if count := int((self._ran_out & was_seen).sum()):
-            notes.append(
-                f"{counted(count, 'attempt')} ran out of memory and never finished. Their need is unknown; "
-                f"the sizes allow {ROOM_AFTER_LOWER_BOUND} times what they were seen to reach."
-            )
-        if count := int((self._is_unfinished & ~(self._ran_out & was_seen)).sum()):
-            notes.append(f"{counted(count, 'attempt')} failed or did not finish, so the whole work may need more.")
-        is_ok = self._attempts.status.is_in("ok")
-        if count := int((self._is_on_device & is_ok & np.isnan(self._held_bytes)).sum()):
-            notes.append(f"The peak memory of {counted(count, 'attempt')} is unknown and is left out.")
-        if count := int(self._attempts.wait_reason.is_in("memory", "larger_task", "growth", "spill").sum()):
-            notes.append(f"{counted(count, 'attempt')} waited for memory. `gpuflow simulate` tries a larger device.")
-        return notes
-
-    def _most_sampled(self) -> float:
-        """Samples also see the results that were stored between tasks."""
-        run = self._run
-        samples = run.read("samples", ["device_id", "used_bytes"])
-        others = [device_id for device_id, device in run.devices.items() if device["backend"] != self.backend]
-        is_other = pc.is_in(samples["device_id"], pa.array(others, pa.string()))
-        return float(pc.max(samples["used_bytes"].filter(pc.invert(is_other))).as_py() or 0)
-
-    def _levels(self, rows: Positions, amounts: Floats) -> tuple[Floats, Floats]:
-        return _running_sum(self._attempts.started_at[rows], self._attempts.ended_at[rows], np.nan_to_num(amounts))
-
-    def _most_at_once(self, rows: Positions, amounts: Floats) -> float:
-        return float(self._levels(rows, amounts)[1].max(initial=0))
+def _minutes_for(expected_s: float) -> int:
+    return math.ceil((expected_s * _TIME_MARGIN + _START_UP_S) / 60)
 
 
 def _size_and_card(size_bytes: int | None, card_gb: int | None) -> str:
@@ -243,10 +196,3 @@ def _size_and_card(size_bytes: int | None, card_gb: int | None) -> str:
 def _slurm_time(seconds: int) -> str:
     hours, minutes = divmod(seconds // 60, 60)
     return f"{f'{hours // 24}-' if hours >= 24 else ''}{hours % 24:02}:{minutes:02}:00"
-
-
-def _running_sum(starts_s: Floats, ends_s: Floats, amounts: Floats) -> tuple[Floats, Floats]:
-    """The times at which the sum of the running amounts changes, and the sum from each. An end precedes a start."""
-    times_s, changes = np.concatenate([ends_s, starts_s]), np.concatenate([-amounts, amounts])
-    order = np.argsort(times_s, kind="stable")
-    return times_s[order], np.cumsum(changes[order])

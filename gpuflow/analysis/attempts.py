@@ -22,7 +22,10 @@ _NUMBERS = (
     *("predicted_bytes", "final_lease_bytes", "peak_bytes"),
 )
 #: Numbers in `extra` that few attempts have, and those that most may have.
-_RARE_IN_EXTRA = ("declared_bytes", "overflow_bytes", "fetch_s", "unspill_s")
+_RARE_IN_EXTRA = (
+    *("declared_bytes", "overflow_bytes", "fetch_s", "unspill_s"),
+    *("unmetered_bytes", "threads", "snakemake_attempt"),
+)
 _COMMON_IN_EXTRA = ("cpu_s", "cpu_wait_s")
 #: What a user may call a task by, the most specific first.
 NAMING_COLUMNS = ("attempt_id", "key", "function", "kind")
@@ -60,6 +63,9 @@ class Attempts:
     overflow_bytes: Floats
     fetch_s: Floats
     unspill_s: Floats
+    unmetered_bytes: Floats
+    threads: Floats
+    snakemake_attempt: Floats
     cpu_s: Floats
     cpu_wait_s: Floats
 

@@ -5,12 +5,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import pyarrow.compute as pc
 
 from gpuflow.analysis.allocation import card_for
 from gpuflow.analysis.completion import complete
+from gpuflow.analysis.reach import Factors, Step, edge_of, steps_beyond, trust_in
 from gpuflow.analysis.vocabulary import listed
 from gpuflow.errors import InputError
 from gpuflow.models.analytical import Catalogue, Duration, DurationModel
@@ -23,6 +25,8 @@ from gpuflow.store.layout import Layout, StorePath
 _MOST_LISTED = 20
 _HASH_OF_KIND = re.compile(r"-[0-9a-f]{6}$")
 _LARGEST = 1e18
+#: The range of a time is that of the model's errors on about so many attempts.
+_TIMES_CHECKED = 12
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ class Prediction:
     duration_s: float | None
     time_way: str | None
     time_basis: str | None
+    #: The least and the most that would be no surprise.
+    peak_range_bytes: tuple[int, int] | None
+    duration_range_s: tuple[float, float] | None
+    #: How far to believe all this, in a sentence.
+    trust: str
 
 
 def predict(
@@ -69,32 +78,28 @@ def predict(
     rows = history.rows(backend, kind)
     latest = _of_latest_version(rows)
     smallest_first = sorted(latest, key=lambda row: row["peak_bytes"] or 0)
-    features, assumed = complete(_parse(given, kind, rows), [row["features"] for row in smallest_first])
+    numbers, past = _parse(given, kind, rows), [row["features"] for row in smallest_first]
+    features, assumed = complete(numbers, past)
+    finished = [row for row in latest if row["status"] == "ok"]
+    steps = steps_beyond(features, assumed, finished or latest)
+    # The models are asked about the nearest task within the history, and the steps lead on from there.
+    edge = complete(edge_of(numbers, finished or latest), past)[0]
 
     kind_model = Predictor(settings.risk, [(backend, kind)], lambda *_: rows).model(backend, kind)
     version = latest[-1]["kind_version"]
     if not kind_model.add_version(version):
         kind_model.fit()
-    estimate = kind_model.estimate(version, features)
-    if estimate and estimate.is_unmeasurable:
-        estimate = None
+    estimate, at_edge = (kind_model.estimate(version, each) for each in (features, edge))
+    estimate, peak_range_bytes = _memory(estimate, at_edge, steps)
     # Times on different models of device do not mix. Those on the wanted one are best, and else the latest's.
-    timed = _by_device_model(store, [row for row in latest if row["status"] == "ok"])
+    timed = _by_device_model(store, finished)
     model = target.model if target and target.model in timed else next(reversed(timed), None)
-    duration = DurationModel(catalogue.hardware(backend, model)).fit(timed.get(model, [])).predict(features, target)
-    return _prediction(kind, backend, len(rows), features, assumed, estimate, duration, settings)
+    durations = DurationModel(catalogue.hardware(backend, model)).fit(timed.get(model, []))
+    misses = _misses(durations, timed.get(model, []))
+    duration, duration_range_s = _time(
+        durations.predict(features, target), durations.predict(edge, target), steps, misses
+    )
 
-
-def _prediction(
-    kind: str,
-    backend: str,
-    attempts: int,
-    features: Features,
-    assumed: dict[str, str],
-    estimate: Estimate | None,
-    duration: Duration | None,
-    settings: Settings,
-) -> Prediction:
     device_bytes = None
     if estimate:
         # Files count towards `input_bytes`, but take no room until the task reads them into its own allocations.
@@ -103,7 +108,7 @@ def _prediction(
     return Prediction(
         kind=kind,
         backend=backend,
-        attempts=attempts,
+        attempts=len(rows),
         features=features,
         assumed=assumed,
         likely_bytes=estimate.likely_bytes if estimate else None,
@@ -116,7 +121,52 @@ def _prediction(
         duration_s=duration.seconds if duration else None,
         time_way=duration.way if duration else None,
         time_basis=duration.basis if duration else None,
+        peak_range_bytes=peak_range_bytes,
+        duration_range_s=duration_range_s,
+        trust=trust_in(steps, len(finished)),
     )
+
+
+def _memory(
+    estimate: Estimate | None, at_edge: Estimate | None, steps: list[Step]
+) -> tuple[Estimate | None, tuple[int, int] | None]:
+    """A live run's model holds back beyond its history, where a lease can still grow. An allocation cannot."""
+    if estimate is None or at_edge is None or estimate.is_unmeasurable:
+        return None, None
+    factors = reduce(Factors.times, (step.memory for step in steps), Factors())
+    # A formula knows how the features combine, which one step at a time cannot.
+    has_formula = (estimate.basis or "").startswith("law in") and all(step.has_varied for step in steps)
+    if steps and not (has_formula and estimate.likely_bytes > at_edge.likely_bytes):
+        likely, upper = (math.ceil(size * factors.likely) for size in (at_edge.likely_bytes, at_edge.upper_bytes))
+        basis = f"{at_edge.basis}, extrapolating by {listed([step.name for step in steps])}"
+        estimate = replace(estimate, likely_bytes=likely, upper_bytes=upper, pattern=None, basis=basis)
+    likely, upper = estimate.likely_bytes, estimate.upper_bytes
+    low = likely * min(likely / (upper or 1), factors.low / factors.likely)
+    return estimate, (round(low), max(upper, round(likely * factors.high / factors.likely)))
+
+
+def _time(
+    duration: Duration | None, at_edge: Duration | None, steps: list[Step], misses: tuple[float, float]
+) -> tuple[Duration | None, tuple[float, float] | None]:
+    """The model's own answer knows the device's caches, and stands if the steps make it plausible."""
+    if duration is None or at_edge is None:
+        return duration, None
+    factors, edge_s = reduce(Factors.times, (step.time for step in steps), Factors()), at_edge.seconds
+    low_s, high_s = (edge_s * factors.low, edge_s * factors.high) if steps else (duration.seconds,) * 2
+    if steps and not low_s < duration.seconds <= high_s:
+        duration = duration._replace(seconds=edge_s * factors.likely)
+    return duration, (low_s * misses[0], high_s * misses[1])
+
+
+def _misses(durations: DurationModel, rows: list[Row]) -> tuple[float, float]:
+    """The least and the most that the longer attempts took, over what the model says of them."""
+    timed = sorted((row for row in rows if row["duration_s"]), key=lambda row: row["duration_s"])
+    longer = timed[len(timed) // 4 :]
+    pairs = (
+        (row["duration_s"], durations.predict(row["features"])) for row in longer[:: 1 + len(longer) // _TIMES_CHECKED]
+    )
+    ratios = [1.0, *(seconds / expected.seconds for seconds, expected in pairs if expected)]
+    return min(ratios), max(ratios)
 
 
 def _number(features: Features, name: str) -> float:

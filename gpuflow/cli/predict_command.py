@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from gpuflow.analysis.allocation import recommend_allocation
+from gpuflow.analysis.allocation import Allocation, recommend_allocation
 from gpuflow.analysis.prediction import Prediction, predict
 from gpuflow.analysis.vocabulary import counted, memory_words, percent, shortened
 from gpuflow.cli.options import json_option, run_option, store_option
@@ -20,6 +20,8 @@ from gpuflow.units import format_seconds, format_size
 @run_option
 @click.option("--backend", type=click.Choice(["cuda", "host"]), help="Whose history to use.  [default: cuda, if any]")
 @click.option("--device", metavar="NAME", help="Give the time on this calibrated model of device.")
+@click.option("--scale", type=float, metavar="N", help="Size the run for inputs of N times the bytes.")
+@click.option("--profile", is_flag=True, help="Print only the Snakemake workflow profile.")
 @json_option
 def main(
     kind: str | None,
@@ -28,12 +30,15 @@ def main(
     run: str | None,
     backend: str | None,
     device: str | None,
+    scale: float | None,
+    profile: bool,
     as_json: bool,
 ) -> None:
     """Predict a task's memory and time, or size the next run.
 
     \b
         gpuflow predict                 what to ask for to repeat a run
+        gpuflow predict --scale 4       the same with four times the data
         gpuflow predict solve n=20000   one task of the kind `solve`
 
     KIND is a function's name, or a unique part of it. Features that are not given come from the nearest recorded task.
@@ -41,13 +46,20 @@ def main(
     if kind is None:
         if backend or device:
             raise InputError("--backend and --device need a KIND; `gpuflow simulate` resizes a whole run")
-        allocation = recommend_allocation(store, run)
+        if profile and as_json:
+            raise InputError("--profile does not go with --json, which has the same figures under `rules`")
+        allocation = recommend_allocation(store, run, 1.0 if scale is None else scale)
         if as_json:
             print_json(asdict(allocation))
-            return
-        print_line(f"To repeat run {allocation.run_id} ({memory_words([allocation.backend])}):")
-        print_table(["Ask for", ""], allocation.lines())
+        elif profile:
+            if not allocation.rules:
+                raise InputError(f"run {allocation.run_id} has no measured Snakemake jobs to make a profile from")
+            click.echo("\n".join(allocation.profile()))
+        else:
+            _print_allocation(allocation)
         return
+    if scale is not None or profile:
+        raise InputError("--scale and --profile are for a whole run; leave out KIND, or give it FEATURE=VALUE instead")
     if run is not None:
         raise InputError("a kind is predicted from every run; leave out --run, and see gpuflow.ignore-runs")
     prediction = predict(store, kind, _pairs(features), backend=backend, device=device)
@@ -68,10 +80,21 @@ def _pairs(arguments: tuple[str, ...]) -> dict[str, str]:
     return pairs
 
 
+def _print_allocation(allocation: Allocation) -> None:
+    inputs = "" if allocation.scale == 1 else f" with {allocation.scale:g} times the input bytes, as an estimate"
+    print_line(f"To repeat run {allocation.run_id}{inputs} ({memory_words([allocation.backend])}):")
+    print_table(["Ask for", ""], allocation.lines())
+    if allocation.rules:
+        print_line("For Snakemake, as profiles/default/config.yaml (--profile prints only this):\n")
+        click.echo("\n".join(allocation.profile()))
+
+
 def _print_prediction(prediction: Prediction) -> None:
     memory = memory_words([prediction.backend])
     print_line(f"{prediction.kind}: {memory}, from {counted(prediction.attempts, 'attempt')}.")
     rows = [("Likely peak", format_size(prediction.likely_bytes), prediction.memory_basis or "no peak was measured")]
+    if prediction.peak_range_bytes:
+        rows.append(("Range", " to ".join(map(format_size, prediction.peak_range_bytes)), "would be no surprise"))
     if prediction.upper_bytes is not None:
         rows.append(("Upper bound", format_size(prediction.upper_bytes), f"aims at {percent(prediction.risk)} too low"))
         basis = "the bound and the inputs" + (", with headroom" if prediction.backend == "cuda" else "")
@@ -82,7 +105,10 @@ def _print_prediction(prediction: Prediction) -> None:
         rows.append(("Over time", steps, "covers recent attempts"))
     basis = f"{prediction.time_way}: {prediction.time_basis}" if prediction.time_way else "no time was measured"
     rows.append(("Time", format_seconds(prediction.duration_s), basis))
+    if prediction.duration_range_s:
+        rows.append(("Range", " to ".join(map(format_seconds, prediction.duration_range_s)), "would be no surprise"))
     print_table(["One task", "Prediction", "Basis"], rows)
+    print_line(f"How far to trust it. {prediction.trust}")
     if prediction.features:
         print_table(
             ["Feature", "Value", "Source"],

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from gpuflow.analysis.allocation import recommend_allocation
 from gpuflow.errors import InputError
@@ -57,7 +58,7 @@ def test_stored_results_count(tmp_path):
 def test_the_ram_covers_what_the_workers_were_measured_to_hold(tmp_path):
     samples = [{"device_id": "g0", "extra": {"peak_rss_bytes": size}} for size in (GB, 20 * GB, "odd", None)]
     advice = recommend(tmp_path, [attempt("a", 0, 1, GB, host_peak_bytes=0)], samples=samples, devices=gpus(1, 1))
-    assert advice.ram_bytes == pytest.approx(20 * GB * 1.1 + GB, abs=GB)
+    assert advice.ram_bytes == pytest.approx(20 * GB * 1.25 + GB, abs=GB)
 
 
 def test_devices_that_were_busy_together_are_kept(tmp_path):
@@ -103,7 +104,7 @@ def test_host_memory_never_sizes_a_card(tmp_path):
     ram_task = attempt("b", 0, 1, 100 * GB, None, backend="host")
     assert recommend(tmp_path / "mixed", [attempt("a", 0, 1, GB), ram_task]).card_gb == 5
     on_host = recommend(tmp_path / "host", [ram_task])
-    assert (on_host.backend, on_host.card_gb, on_host.ram_bytes) == ("host", None, 112 * GB)
+    assert (on_host.backend, on_host.card_gb, on_host.ram_bytes) == ("host", None, 127 * GB)
     assert not any("gpu" in option for option in on_host.slurm_options)
 
 
@@ -118,3 +119,37 @@ def test_what_was_not_measured_stays_unknown(tmp_path):
 def test_a_run_without_attempts_is_refused(tmp_path):
     with pytest.raises(InputError, match="no attempts"):
         recommend(tmp_path, [])
+
+
+def test_cpus_are_the_threads_that_tasks_declared_at_once_those_without_a_gpu_included(tmp_path):
+    aside = attempt("b", 0, 5, GB, None, backend="host", extra={"threads": 6})
+    attempts = [attempt("a1", 0, 9, GB, extra={"threads": 4}), attempt("a2", 0, 9, GB), aside]
+    assert recommend(tmp_path, attempts).cpus == 11
+
+
+def test_a_task_that_was_refused_for_its_inputs_gets_room_for_them_and_a_result(tmp_path):
+    advice = recommend(tmp_path, [attempt("a", 0, 1, GB), {"function": "b", "status": "oom", "input_bytes": 8 * GB}])
+    assert (advice.largest_kind, advice.least_card_gb) == ("b", 20)
+
+
+@pytest.mark.parametrize(("last_gb", "need_gb"), [(5, 13), (0, 8)])
+def test_what_an_earlier_task_left_for_good_must_fit_beside_the_largest(tmp_path, last_gb, need_gb):
+    loads = attempt("a", 0, 1, 5 * GB, output_bytes=0, usage=[{"t_s": 0.0, "bytes": 5 * GB}])
+    samples = [{"device_id": "g0", "time": 1e9 + s, "resident_bytes": gb * GB} for s, gb in ((1.5, 5), (3.5, last_gb))]
+    advice = recommend(tmp_path, [loads, attempt("b", 2, 3, 8 * GB)], samples=samples)
+    assert advice.least_device_bytes == pytest.approx(need_gb * GB * 1.1 + HEADROOM)
+
+
+def test_snakemake_rules_get_a_profile_and_only_those_on_a_gpu_ask_for_one(tmp_path):
+    job = {"snakemake_attempt": 1}
+    attempts = [
+        attempt("a", 0, 600, 4 * GB, function="on", host_peak_bytes=GB, extra=job | {"unmetered_bytes": GB}),
+        attempt("b", 0, 20, 2 * GB, None, backend="host", extra=job),
+        attempt("c", 0, 20, GB),
+    ]
+    assert yaml.safe_load("\n".join(recommend(tmp_path, attempts).profile())) == {
+        "set-resources": {
+            "on": {"mem_mb": 1450, "gpu_mem_mb": pytest.approx(5500, abs=1), "runtime": 17},
+            "b": {"mem_mb": 2700, "runtime": 3},
+        }
+    }

@@ -126,6 +126,9 @@ def test_without_a_kind_it_sizes_the_next_run(store):
         (["solve", "--device", "h100"], "gpuflow calibrate"),
         (["solve", "--run", "first"], "leave out --run"),
         (["--device", "h100"], "need a KIND"),
+        (["solve", "--scale", "4"], "for a whole run"),
+        *((["--scale", bad], "the scale must be") for bad in ("0", "-4", "nan", "inf")),
+        (["--profile"], "no measured Snakemake jobs"),
     ],
 )
 def test_mistakes_get_one_clear_line(store, arguments, message):
@@ -140,3 +143,40 @@ def test_a_missing_store_is_named(tmp_path, arguments):
     result = run(tmp_path / "nowhere", *arguments)
     assert result.exit_code == 1
     assert "nowhere" in result.output
+
+
+def load(peak_bytes, duration_s=0.2, **features):
+    return {"kind": "load", "backend": "host", "features": features, "peak_bytes": peak_bytes, "duration_s": duration_s}
+
+
+def test_the_bytes_of_a_lazy_chunks_handle_are_not_taken_for_its_size(tmp_path):
+    write_run(tmp_path, "r", [load(21e6, input_bytes=48) | {"output_bytes": 10e6}] * 6)
+    found = answer(tmp_path, "load", "input_bytes=40MB")
+    assert found["likely_bytes"] == pytest.approx(84e6, rel=0.01)
+    assert found["duration_s"] == pytest.approx(0.8, rel=0.3)
+    assert found["trust"].startswith("A guess")
+
+
+def test_a_number_that_never_varied_gives_a_wide_range_and_says_so(tmp_path):
+    write_run(tmp_path, "r", [load(12_345_678, width=100, seed=i + 1) for i in range(6)])
+    found = answer(tmp_path, "load", "width=400")
+    assert found["likely_bytes"] == pytest.approx(4 * 12_345_678, rel=0.01)
+    assert found["peak_range_bytes"] == pytest.approx([12_345_678, 16 * 12_345_678], rel=0.01)
+    assert found["duration_range_s"] == pytest.approx([0.2, 3.2])
+    assert "width is 4.0 times the largest recorded, and has hardly varied" in run(tmp_path, "load", "width=400").output
+    same = answer(tmp_path, "load", "seed=1000")
+    assert (same["likely_bytes"], same["duration_s"]) == pytest.approx((12_345_678, 0.2), rel=0.01)
+
+
+@pytest.mark.parametrize(("times", "trust"), [(1, "Good"), (4, "Fair"), (1000, "Low")])
+def test_a_noisy_trend_is_continued_and_a_flat_time_stays_near_flat(tmp_path, times, trust):
+    noise = (1.06, 0.95, 1.0, 0.93, 1.04, 0.98, 1.07, 1.0)
+    write_run(
+        tmp_path, "r", [load(int((2 + i) * 3e6 * by), 0.2 * by, rows=(2 + i) * 1e5) for i, by in enumerate(noise)]
+    )
+    found = answer(tmp_path, "load", f"rows={9e5 * times}")
+    low, high = found["peak_range_bytes"]
+    assert low <= 27e6 * times <= high
+    assert found["likely_bytes"] == pytest.approx(27e6 * times, rel=0.15)
+    assert found["duration_range_s"][0] <= 0.21 and found["duration_s"] < 2
+    assert found["trust"].startswith(trust)

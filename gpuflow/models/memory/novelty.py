@@ -11,11 +11,11 @@ from gpuflow.models.features import Clean, Encoding, FeatureTable
 
 #: While every attempt has had one size, only a name tells which number is a size and which only counts the tasks.
 _SIZE_NAME = re.compile(r"bytes|size|length|elements|pixels|rows|(^|[^a-z])(n|len|[kmg]i?b)($|[^a-z])", re.IGNORECASE)
-_COUNTER_NAME = re.compile(r"seed|index|(^|[^a-z])(i|j|id|idx)($|[^a-z])", re.IGNORECASE)
+COUNTER_NAME = re.compile(r"seed|index|(^|[^a-z])(i|j|id|idx)($|[^a-z])", re.IGNORECASE)
 #: A peak that is just this many times a number shows it to be a size: a few arrays of a usual type, or a unit of bytes.
 _BYTES_PER_UNIT = (*(2**power * copies for power in range(5) for copies in (1, 3, 5)), 10**6, 2**20, 10**9, 2**30)
 #: An input smaller than this beside the peak is not what the memory was for.
-_LEAST_SHARE_OF_PEAK = 1e-3
+LEAST_SHARE_OF_PEAK = 1e-3
 #: Margins, on the log scale, for a label and for a feature that are new.
 _NEW_LABEL, _NEW_NAME = 0.35, 0.2
 #: The log distance beyond a range that widens a bound. Further out, the predictor's own growth is all there is.
@@ -38,7 +38,7 @@ class Coverage:
             values = np.unique(column[column == column])
             # A number may matter unseen if it has had few values, or if the noise could hide what it does.
             rate = 1 / len(values) ** 2 + min(2 * noise, _elasticity(column, values, logs))
-            is_counter = name not in used and _COUNTER_NAME.search(name)
+            is_counter = name not in used and COUNTER_NAME.search(name)
             self._ranges[name] = (float(values[-1]), 0.0 if is_counter else min(1, rate))
             if len(values) == 1 and values[0] > 0:
                 fixed[name] = float(values[0])
@@ -48,7 +48,7 @@ class Coverage:
             repeated = 1 - sum(count == 1 for count in counts.values()) / (counts.total() + 1)
             rate = (1 / len(counts) ** 2 + min(1, 2 * noise)) * repeated
             self._labels[name] = (frozenset(counts), _NEW_LABEL * min(1, rate))
-        self._size = None if used else _size_feature(fixed, typical_peak)
+        self._size = None if used else size_feature(fixed, typical_peak)
 
     def growth(self, features: Clean) -> float:
         """The task's size over that of the past tasks, if they were all of one size. Otherwise 1."""
@@ -101,9 +101,9 @@ def _elasticity(column: Floats, values: Floats, logs: Floats) -> float:
     return float(logs[column <= top].max() - logs[column <= start].max()) / (math.log(top / start) + 1e-12)
 
 
-def _size_feature(fixed: dict[str, float], peak: float) -> tuple[str, float, int] | None:
+def size_feature(fixed: dict[str, float], peak: float) -> tuple[str, float, int] | None:
     """The feature that plainly measures the task's size, its value, and the power of it that the peak follows."""
-    candidates = {name: value for name, value in fixed.items() if not _COUNTER_NAME.search(name)}
+    candidates = {name: value for name, value in fixed.items() if not COUNTER_NAME.search(name)}
     largest_first = sorted(candidates, key=candidates.__getitem__, reverse=True)
     for power in (1, 2, 3):
         for name in largest_first:
@@ -111,7 +111,7 @@ def _size_feature(fixed: dict[str, float], peak: float) -> tuple[str, float, int
             if candidates[name] > 1 and any(0.999 <= ratio / unit <= 1.005 for unit in _BYTES_PER_UNIT):
                 return name, candidates[name], power
     for name in largest_first:
-        is_trifle = "bytes" in name and candidates[name] < _LEAST_SHARE_OF_PEAK * peak
+        is_trifle = "bytes" in name and candidates[name] < LEAST_SHARE_OF_PEAK * peak
         if _SIZE_NAME.search(name) and not is_trifle:
             return name, candidates[name], 1
     return None
