@@ -9,11 +9,12 @@ from gpuflow.errors import GpuflowError
 from gpuflow.placement.events import Decision, Fail, Grant
 from gpuflow.placement.filters import Filters, allocations, could_hold, open_workers, refusal, too_large, ways_out
 from gpuflow.placement.leases import LeaseSizer, probe_bytes, takes_unmetered_ram
+from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, WorkerIndex
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
 from gpuflow.placement.scoring import Scoring
 from gpuflow.placement.sharing import Sharing
-from gpuflow.placement.state import Activity, Device, Lease, Ledger, Policy, Task, TaskPredictor, Worker
+from gpuflow.placement.state import Activity, Device, Lease, Policy, Task, TaskPredictor, Worker
 
 #: A round looks past this many blocked tasks of a queue for one that fits, or twice as many in all, and lets this many
 #: reserve a device.
@@ -246,7 +247,7 @@ class Admission:
                 task.retry.dead_ends.update(each.id for each in worker.device.workers)
                 return False
         can_overflow = not (lease.is_sampled or other_devices) and lease.overhead_bytes <= room_bytes
-        if not can_overflow and prospect is Prospect.COMING:
+        if prospect is Prospect.COMING and (not can_overflow or takes_unmetered_ram(lease)):
             return False
         if not reclaimer.is_wait_in_vain(worker, need_bytes, task, prospect, now_s):
             return False

@@ -6,22 +6,13 @@ from gpuflow.errors import DoesNotFit
 from gpuflow.placement.admission import Admission
 from gpuflow.placement.events import Decision, Fail, Grow, Warn
 from gpuflow.placement.filters import refusal
-from gpuflow.placement.leases import PROBE_MARGIN, LeaseGrowth
+from gpuflow.placement.growth import LeaseGrowth
+from gpuflow.placement.leases import PROBE_MARGIN
+from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, put_longest_first
 from gpuflow.placement.reclaim import PatternTrimmer, Reclaimer, Retries
 from gpuflow.placement.sharing import Sharing
-from gpuflow.placement.state import (
-    Activity,
-    Device,
-    Lease,
-    LeaseState,
-    Ledger,
-    Policy,
-    Spillable,
-    Task,
-    TaskPredictor,
-    Worker,
-)
+from gpuflow.placement.state import Activity, Device, Lease, LeaseState, Policy, Spillable, Task, TaskPredictor, Worker
 from gpuflow.records import MemoryScope
 from gpuflow.units import format_size
 

@@ -6,9 +6,10 @@ A filter changes nothing. Its answer is the `wait_reason` that the task's record
 from collections.abc import Collection, Iterable, Iterator
 
 from gpuflow.errors import ClusterError, DoesNotFit, GpuflowError
+from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, Reservation, longest_queueable_s
 from gpuflow.placement.sharing import Sharing, is_sizeable
-from gpuflow.placement.state import START_UP_TIME, Activity, Device, Lease, Ledger, Node, Policy, Task, Worker
+from gpuflow.placement.state import START_UP_TIME, Activity, Device, Lease, Node, Policy, Task, Worker
 from gpuflow.records import Estimate, MemoryScope
 from gpuflow.units import format_size
 

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 from sortedcontainers import SortedList
 
-from gpuflow.placement.state import Ledger, Task, TaskPredictor, Worker, leases_of
+from gpuflow.placement.ledger import Ledger
+from gpuflow.placement.state import Task, TaskPredictor, Worker, leases_of
 
 _Entry: TypeAlias = tuple[tuple[Any, ...], int, Task]
 

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterable, Mapping
 from gpuflow.errors import DoesNotFit, Stalled
 from gpuflow.placement.events import Decision, Revoke, Spill, Trim
 from gpuflow.placement.filters import describe_need, larger_worker
+from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.state import (
     Device,
     Lease,
     LeaseState,
-    Ledger,
     Policy,
     RetryState,
     Spillable,

@@ -4,9 +4,10 @@ from itertools import islice
 
 from gpuflow.placement.filters import Filters
 from gpuflow.placement.leases import LeaseSizer
+from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import PendingQueue
 from gpuflow.placement.sharing import Sharing, is_sizeable
-from gpuflow.placement.state import Lease, Ledger, Task, TaskPredictor, Worker
+from gpuflow.placement.state import Lease, Task, TaskPredictor, Worker
 
 #: What a task of unknown duration counts as when workers are compared.
 _TYPICAL_DURATION_S = 0.5

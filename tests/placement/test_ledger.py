@@ -3,7 +3,7 @@
 import pytest
 
 from gpuflow.placement import Device, Lease, LeaseState, Policy, Spillable, Task, Worker
-from gpuflow.placement.state import InvalidLeaseTransition, Ledger
+from gpuflow.placement.ledger import InvalidLeaseTransition, Ledger
 
 
 @pytest.fixture

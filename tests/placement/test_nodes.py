@@ -4,7 +4,8 @@ import pytest
 
 from gpuflow.errors import Stalled
 from gpuflow.placement import Estimate, Node
-from gpuflow.placement.state import InvalidLeaseTransition, Lease, Task
+from gpuflow.placement.ledger import InvalidLeaseTransition
+from gpuflow.placement.state import Lease, Task
 from tests.placement.world import MB, Script, World, script
 
 
