@@ -5,6 +5,7 @@ from gpuflow.tasks.files import stat_files, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
 from gpuflow.tasks.kinds import Kind
+from gpuflow.tasks.origins import name_of, noting_origins
 from gpuflow.tasks.redaction import redact_argv, redact_row, redact_text
 from gpuflow.tasks.secrets import secrets_in
 from gpuflow.tasks.summaries import ValueSummary, summarize
@@ -15,6 +16,8 @@ __all__ = [
     "ValueSummary",
     "check_graph_api",
     "describe",
+    "name_of",
+    "noting_origins",
     "redact_argv",
     "redact_error",
     "redact_row",

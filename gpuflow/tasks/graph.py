@@ -1,9 +1,13 @@
 """Everything that gpuflow knows of Dask's private graph API: its nodes, its fusion and its wrapper functions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
+from types import FrameType
 from typing import Any, TypeAlias
+
+from dask.highlevelgraph import HighLevelGraph
 
 from gpuflow.tasks.kinds import Identity, named
 from gpuflow.tasks.summaries import INTERMEDIATE, ValueSummary, stand_in_for
@@ -16,20 +20,21 @@ _Scope: TypeAlias = "tuple[Mapping[Any, Any], Mapping[Any, Any], _Scope] | None"
 _missing: list[str] = []
 
 
-def _find(name: str) -> Any:
+def _find(name: str, module: str = "dask._task_spec") -> Any:
     """A missing name must not fail the import, or `check_graph_api` could not report it."""
     try:
-        found: Any = import_module("dask._task_spec")
+        found: Any = import_module(module)
         for part in name.split("."):
             found = getattr(found, part)
     except (ImportError, AttributeError):
-        _missing.append(f"dask._task_spec.{name}")
+        _missing.append(f"{module}.{name}")
         return type("Missing", (), {})
     return found
 
 
 _Task, _TaskRef, _Alias, _DataNode = _find("Task"), _find("TaskRef"), _find("Alias"), _find("DataNode")
 _NODES = (_find("GraphNode"), _TaskRef)
+_Expr = _find("Expr", "dask._expr")
 _execute_subgraph = _find("_execute_subgraph")
 _to_container, _identity_cast = _find("NestedContainer.to_container"), _find("_identity_cast")
 #: By `id`, as a user's callable need not be hashable.
@@ -69,6 +74,44 @@ def check_graph_api() -> list[str]:
     if found != [(abs, [-1.5], {}), (round, [INTERMEDIATE], {"ndigits": 2})]:
         return ["the layout of fused tasks (dask._task_spec.Task.fuse)"]
     return []
+
+
+@contextmanager
+def watching_new_steps(note: Callable[[str, str | None], None]) -> Iterator[None]:
+    """`note` gets the name of each layer or expression that is made, and of the last one that a fusion stands for."""
+    if _missing:
+        yield
+        return
+    from_collections, new = vars(HighLevelGraph)["from_collections"], vars(_Expr)["__new__"]
+
+    def note_layer(cls: type, name: object, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(name, str):
+            with suppress(Exception):  # a name is not worth a user's graph
+                note(name, None)
+        return from_collections.__func__(cls, name, *args, **kwargs)
+
+    def note_expression(cls: type, *args: Any, **kwargs: Any) -> Any:
+        made = new(cls, *args, **kwargs)
+        with suppress(Exception):
+            note(made._name, made.exprs[0]._name if cls.__name__ == "Fused" else None)
+        return made
+
+    graph_class: Any = HighLevelGraph
+    graph_class.from_collections, _Expr.__new__ = classmethod(note_layer), staticmethod(note_expression)
+    try:
+        yield
+    finally:
+        graph_class.from_collections, _Expr.__new__ = from_collections, new
+
+
+def step_rewritten_in(frame: FrameType) -> str | None:
+    """The name of the dataframe expression whose method this is. The optimiser makes its successors there."""
+    if "_expr" not in frame.f_globals.get("__name__", "") or frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    # A step that is moved past another is rebuilt by that one, as its `parent`.
+    own, parent = frame.f_locals.get("self"), frame.f_locals.get("parent")
+    step = parent if frame.f_code.co_name == "_simplify_up" and type(parent).__name__ != "Projection" else own
+    return step._name if isinstance(step, _Expr) else None
 
 
 def invocations(node: Any, inputs: Mapping[Any, ValueSummary | int]) -> list[Invocation]:

@@ -8,6 +8,7 @@ costly work is cached by code, and no cache keeps a function and the data that i
 
 import dis
 import hashlib
+import os
 import re
 import sys
 import weakref
@@ -44,6 +45,8 @@ class Kind:
     version: str | None
     function: str
     code_hash: str | None
+    #: False if `function` is only what a framework calls its steps, and the script's line would say more.
+    is_named: bool = True
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -59,6 +62,8 @@ class Identity:
     positional: tuple[str, ...] = ()
     #: The global variables that it reads and that held a number.
     global_numbers: tuple[str, ...] = ()
+    #: For a lambda of the user's, which has no name: its file and line.
+    place: str | None = None
 
 
 @lru_cache(maxsize=4096)
@@ -72,7 +77,10 @@ def kind_of(functions: tuple[Identity, ...], declared_name: str | None = None) -
     libraries = sorted({function.library for function in essential if function.library})
     own_hashes = users_hashes or code_hashes
     code_hash = digest(own_hashes) if own_hashes else None
-    return Kind(name, digest(code_hash, libraries), readable, code_hash)
+    # The kind's name must not follow a lambda from line to line, so only `function` has its place.
+    own = [f"{each.name}@{each.place}" if each.place else each.name for each in essential if not each.is_framework]
+    function = _joined(own) if own else readable
+    return Kind(name, digest(code_hash, libraries), function, code_hash, is_named=bool(own))
 
 
 @lru_cache(maxsize=4096)
@@ -87,6 +95,10 @@ def _readable_name(functions: list[Identity]) -> str:
         or [function.name.strip("_") for function in functions if not function.name.startswith(_PLUMBING)]
         or [function.name.strip("_") for function in functions]
     )
+    return _joined(names)
+
+
+def _joined(names: list[str]) -> str:
     return "+".join(list(dict.fromkeys(names))[:_MAX_NAMED_FUNCTIONS])
 
 
@@ -108,6 +120,10 @@ def identify(target: Any) -> Identity:
 def named(module: str, name: str) -> Identity:
     """The identity of something that has no Python code to read."""
     return Identity(name, f"{module}:{name}", _package_of(module) in _FRAMEWORKS, library=_library_of(module))
+
+
+def is_users_module(module: str) -> bool:
+    return _library_of(module) is None
 
 
 def _package_of(module: str) -> str:
@@ -140,7 +156,9 @@ def _identify_defined(reference: "weakref.ref[Any]", method: str) -> Identity:
         sources, global_numbers = (_read_code(code)[0],) if code else (), ()
     positional = code.co_varnames[entry is not target : code.co_argcount] if code else ()
     qualname = target.__qualname__ if entry is target else f"{target.__qualname__}.{method}"
-    return _intern(module, qualname, target.__name__, positional, sources, global_numbers)
+    is_nameless = code and target.__name__ == "<lambda>" and is_users_module(module)
+    place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code and is_nameless else None
+    return _intern(module, qualname, target.__name__, positional, sources, global_numbers, place)
 
 
 @lru_cache(maxsize=1024)
@@ -151,14 +169,14 @@ def _intern(
     positional: tuple[str, ...],
     sources: tuple[str, ...],
     global_numbers: tuple[str, ...],
+    place: str | None,
 ) -> Identity:
     path = f"{module}:{qualname}"
     if name == "<lambda>":  # nothing but their code tells two lambdas apart
         name, path = "lambda", f"{path}:{sources[0]}"
     code_hash = digest(sources) if sources else None
-    return Identity(
-        name, path, _package_of(module) in _FRAMEWORKS, code_hash, _library_of(module), positional, global_numbers
-    )
+    is_framework = _package_of(module) in _FRAMEWORKS
+    return Identity(name, path, is_framework, code_hash, _library_of(module), positional, global_numbers, place)
 
 
 def _read_with_helpers(root: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
