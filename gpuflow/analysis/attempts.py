@@ -1,6 +1,8 @@
 """A run's attempts, column by column since there may be millions, and finding those that a user means."""
 
+import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -29,6 +31,8 @@ _RARE_IN_EXTRA = (
 _COMMON_IN_EXTRA = ("cpu_s", "cpu_wait_s")
 #: What a user may call a task by, the most specific first.
 NAMING_COLUMNS = ("attempt_id", "key", "function", "kind")
+#: What tables add to a function's name.
+_REMARKS = re.compile(r"( \((new|gone|(never|not) started|cuda|host|(GPU|host) memory)\))+$")
 
 
 @dataclass(frozen=True)
@@ -153,11 +157,18 @@ def as_stored(text: str) -> str:
 
 
 def named(table: pa.Table, name: str, *, whole_only: bool = False) -> Mask:
-    """The rows with that attempt id, key, function or kind, or else those whose key has it as a part."""
+    """The rows with that attempt id, key, function or kind, or else those whose key or function has it as a part."""
     name = as_stored(name)
-    for column in NAMING_COLUMNS:
-        if (found := flags(pc.equal(table[column], name))).any():
+    for column, whole in itertools.product(NAMING_COLUMNS, dict.fromkeys([name, _REMARKS.sub("", name)])):
+        if (found := flags(pc.equal(table[column], whole))).any():
             return found
+    # A function's call or line alone, a kind without its hash, and a name whose middle a table has left out.
+    part = ".*".join(map(re.escape, name.split("…")))
+    patterns = {"function": f"(^|[@+]){part}($|[@+])", "kind": f"^{part}(-[0-9a-f]{{6}})?$"}
+    for column, pattern in (patterns | ({"key": f"^{part}$"} if "…" in name else {})).items():
+        matching = [each for each in pc.unique(table[column]).to_pylist() if each and re.search(pattern, each)]
+        if name and matching:
+            return flags(pc.is_in(table[column], pa.array(matching)))
     # A shell strips the quotes within ('x', 0), and people leave out its space.
     bare = "".join(character for character in name if character not in "'\" ")
     if whole_only or not bare:
@@ -167,6 +178,17 @@ def named(table: pa.Table, name: str, *, whole_only: bool = False) -> Mask:
         keys = pc.replace_substring(keys, character, "")
     found = flags(pc.equal(keys, bare))
     return found if found.any() else flags(pc.match_substring(keys, bare))
+
+
+def kind_named(store: StorePath, name: str) -> str:
+    """The kind that a task's name stands for: of several, the one with the highest peak. Else the name as it is."""
+    kinds = pc.unique(read(store, columns=["kind"])["kind"]).drop_null().to_pylist()
+    if any(name.casefold() in kind.casefold() for kind in kinds):
+        return name
+    table = read(store, columns=[*NAMING_COLUMNS, "peak_bytes"])
+    if not len(rows := np.flatnonzero(named(table, name))):
+        return name
+    return table["kind"][rows[np.argmax(np.nan_to_num(floats(table["peak_bytes"])[rows]))]].as_py() or name
 
 
 def run_with(store: StorePath, run: str | None, name: str) -> str:

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,15 @@ from gpuflow.devices import DeviceInfo, EnergyAccount
 from gpuflow.placement import Lease, Node
 from gpuflow.records import MAX_NEIGHBOURS, Row
 from gpuflow.store import StoreWriter
-from gpuflow.tasks import redact_row, redact_text
+from gpuflow.tasks import name_of, noting_origins, redact_row, redact_text
 
 #: Attempts are numbered for at least this many recent keys, whether or not Dask still knows them.
 _KEYS_REMEMBERED = 100_000
 #: For the live page, as is the next.
 _RECENT_SAMPLES = 4000
 _FUNCTIONS_LISTED = 200
+#: A shorter wait between a worker's loop and its thread is no sign that inputs were brought back.
+_LEAST_UNSPILL_S = 0.002
 
 
 @dataclass(slots=True, eq=False)
@@ -77,8 +80,11 @@ class Recorder:
         self.statuses: Counter[str] = Counter()
         self.functions: dict[str, FunctionTotals] = {}
         self.recent_samples: deque[Row] = deque(maxlen=_RECENT_SAMPLES)
+        self._workers_that_spilled: set[str | None] = set()
+        self._until_closed = ExitStack()
 
     def run(self, row: Row) -> None:
+        self._until_closed.enter_context(noting_origins())
         self._append("runs", {**row, "run_id": self._run_id, "source": "live", "started_at": time.time()})
 
     def event(
@@ -89,6 +95,8 @@ class Recorder:
         device_id: str | None = None,
         **extra: Any,
     ) -> None:
+        if event == "spill":
+            self._workers_that_spilled.add(worker)
         row = {"event": event, "message": message, "worker": worker, "device_id": device_id, "extra": extra or None}
         self._append("events", {"run_id": self._run_id, "time": time.time(), **row})
 
@@ -132,7 +140,7 @@ class Recorder:
                     self._writer.begin(redact_row(self._row_at_start(record), record.task.description.secrets))
 
     def ended(self, record: OpenRecord, outcome: Outcome) -> Row:
-        record.started_at = outcome.started_at
+        loading_s, record.started_at = outcome.started_at - record.started_at, outcome.started_at
         self._leave(record, outcome.ended_at)
         row, lease = self._row_at_start(record), record.lease
         elapsed_s = outcome.ended_at - outcome.started_at
@@ -156,6 +164,10 @@ class Recorder:
             # Overlaps that neighbours booked are from when it was handed to a thread, which is before it started.
             concurrency = 1 + sum(record.overlap_s.values()) / elapsed_s if elapsed_s > 0 else 1.0
             row["concurrency"] = min(concurrency, float(self.most_running[record.device.device_id]))
+        if loading_s >= _LEAST_UNSPILL_S and record.task.inputs and record.worker in self._workers_that_spilled:
+            extra["unspill_s"] = round(loading_s, 4)
+        if lease and lease.started_s and record.task.nearby_bytes.get(record.worker, 0) < record.task.dependency_bytes:
+            extra["fetch_s"] = round(lease.started_s - lease.granted_s, 4)
         if record.overlap_s:
             extra["overlap_s"] = record.overlap_s
         if outcome.input_files or outcome.output_files:
@@ -183,6 +195,7 @@ class Recorder:
             account.close()
             self._write_settled(account)
         self.event("run_ended", outcome, outcome=outcome)
+        self._until_closed.close()
 
     def _leave(self, record: OpenRecord, at: float) -> None:
         """Each pair's overlap is booked on both when the first of them ends."""
@@ -210,7 +223,7 @@ class Recorder:
             "attempt": number,
             "kind": kind.name,
             "kind_version": kind.version,
-            "function": kind.function,
+            "function": name_of(task.key, kind),
             "code_hash": kind.code_hash,
             "features": task.description.features,
             "dependencies": task.dependencies,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from gpuflow.cluster.mutation import is_installed
 from gpuflow.errors import InputError
 from gpuflow.signals import handle_sigterm
+from gpuflow.tasks import noting_origins
 
 #: A file of data that is named by mistake is refused before it fills the memory.
 _LARGEST_SCRIPT_BYTES = 50 * 10**6
@@ -70,7 +71,8 @@ def run_script(script: Script, on_sigterm: Callable[[], None] = lambda: None) ->
     ending = None
     try:
         try:
-            exec(script.code, vars(main))
+            with noting_origins():
+                exec(script.code, vars(main))
         except (Exception, SystemExit) as error:
             ending = error
         while not signalled and (threads := [thread for thread in threading.enumerate() if _is_scripts_own(thread)]):

@@ -40,6 +40,11 @@ _to_container, _identity_cast = _find("NestedContainer.to_container"), _find("_i
 #: By `id`, as a user's callable need not be hashable.
 _STRUCTURAL = frozenset(map(id, (_execute_subgraph, _to_container, _identity_cast)))
 
+_REWRITING_METHODS = frozenset(
+    {"rewrite", "simplify_once", "lower_once", "_substitute", "_lower"}
+    | {"_simplify_down", "_simplify_up", "_tune_down", "_tune_up"}
+)
+
 _ALIAS, _DATA = named("dask", "alias"), named("dask", "data")
 
 #: Arguments that tell where a chunk lies or what an empty one looks like, not what it needs.
@@ -82,7 +87,8 @@ def watching_new_steps(note: Callable[[str, str | None], None]) -> Iterator[None
     if _missing:
         yield
         return
-    from_collections, new = vars(HighLevelGraph)["from_collections"], vars(_Expr)["__new__"]
+    graph_class: Any = HighLevelGraph
+    from_collections, init, new = vars(graph_class)["from_collections"], graph_class.__init__, vars(_Expr)["__new__"]
 
     def note_layer(cls: type, name: object, *args: Any, **kwargs: Any) -> Any:
         if isinstance(name, str):
@@ -90,23 +96,30 @@ def watching_new_steps(note: Callable[[str, str | None], None]) -> Iterator[None
                 note(name, None)
         return from_collections.__func__(cls, name, *args, **kwargs)
 
+    def note_source(graph: Any, *args: Any, **kwargs: Any) -> None:
+        init(graph, *args, **kwargs)
+        if len(graph.layers) <= 2:  # `from_array` makes its graph whole
+            with suppress(Exception):
+                for name in graph.layers:
+                    note(name, None)
+
     def note_expression(cls: type, *args: Any, **kwargs: Any) -> Any:
         made = new(cls, *args, **kwargs)
         with suppress(Exception):
             note(made._name, made.exprs[0]._name if cls.__name__ == "Fused" else None)
         return made
 
-    graph_class: Any = HighLevelGraph
-    graph_class.from_collections, _Expr.__new__ = classmethod(note_layer), staticmethod(note_expression)
+    graph_class.from_collections, graph_class.__init__ = classmethod(note_layer), note_source
+    _Expr.__new__ = staticmethod(note_expression)
     try:
         yield
     finally:
-        graph_class.from_collections, _Expr.__new__ = from_collections, new
+        graph_class.from_collections, graph_class.__init__, _Expr.__new__ = from_collections, init, new
 
 
 def step_rewritten_in(frame: FrameType) -> str | None:
     """The name of the dataframe expression whose method this is. The optimiser makes its successors there."""
-    if "_expr" not in frame.f_globals.get("__name__", "") or frame.f_code.co_varnames[:1] != ("self",):
+    if frame.f_code.co_name not in _REWRITING_METHODS:
         return None
     # A step that is moved past another is rebuilt by that one, as its `parent`.
     own, parent = frame.f_locals.get("self"), frame.f_locals.get("parent")

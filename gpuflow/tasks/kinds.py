@@ -156,8 +156,9 @@ def _identify_defined(reference: "weakref.ref[Any]", method: str) -> Identity:
         sources, global_numbers = (_read_code(code)[0],) if code else (), ()
     positional = code.co_varnames[entry is not target : code.co_argcount] if code else ()
     qualname = target.__qualname__ if entry is target else f"{target.__qualname__}.{method}"
-    is_nameless = code and target.__name__ == "<lambda>" and is_users_module(module)
-    place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code and is_nameless else None
+    # Pickling erases the file name in its code, but not the one among its globals.
+    file = entry.__globals__.get("__file__") if target.__name__ == "<lambda>" and is_users_module(module) else None
+    place = f"{os.path.basename(file)}:{code.co_firstlineno}" if code and isinstance(file, str) else None
     return _intern(module, qualname, target.__name__, positional, sources, global_numbers, place)
 
 

@@ -4,6 +4,8 @@ A step's name ends in a token, which Dask keeps in the keys of its tasks through
 script's own process sees these lines.
 """
 
+import ast
+import linecache
 import os
 import re
 import sys
@@ -11,7 +13,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from types import FrameType
+from itertools import islice
+from types import CodeType, FrameType
 
 from dask.utils import key_split
 
@@ -72,16 +75,34 @@ def _note(name: str, stands_for: str | None) -> None:
 
 
 def _origin(name: str, frame: FrameType | None) -> str | None:
-    """The innermost line of the user's on the stack, and what it calls."""
-    call = package = ""
+    """The innermost line of the user's on the stack, and what it does there."""
+    called = ""
     while frame and not is_users_module(module := frame.f_globals.get("__name__") or "builtins"):
         if (rewritten := step_rewritten_in(frame)) and (origin := _origins.get(_token_of(rewritten))):
             return origin
-        if "<" not in frame.f_code.co_qualname:  # a decorator's wrapper has a name that nobody wrote
-            call, package = frame.f_code.co_name, module
-        frame = frame.f_back
-    if frame is None or package == "dask.delayed":  # which names its function itself
+        called, frame = module, frame.f_back
+    if frame is None or called == "dask.delayed":  # which names its function itself
         return None
-    if not call or call.startswith("_"):  # an operator or a ufunc
-        call = key_split(name)
-    return f"{call}@{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    code = frame.f_code
+    call = _written_at(code.co_filename, code, frame.f_lasti) or key_split(name)
+    return f"{call}@{os.path.basename(code.co_filename)}:{frame.f_lineno}"
+
+
+@lru_cache(maxsize=1024)
+def _written_at(path: str, code: CodeType, offset: int) -> str | None:
+    """The function or operator of an instruction, as the source has it. Libraries' own frames are mostly wrappers."""
+    first, last, start, end = next(islice(code.co_positions(), offset // 2, None))
+    lines = [line.encode() for line in linecache.getlines(path)[first - 1 : last]] if first else []
+    if not lines:
+        return None
+    lines[-1] = lines[-1][:end]
+    try:
+        node = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
+    except (SyntaxError, ValueError):
+        return None
+    match node.func if isinstance(node, ast.Call) else node:
+        case ast.Name(word) | ast.Attribute(_, word):
+            return word
+        case ast.BinOp(op=operator) | ast.UnaryOp(op=operator) | ast.Compare(ops=[operator]):
+            return type(operator).__name__.lower()
+    return None

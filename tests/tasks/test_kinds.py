@@ -168,7 +168,7 @@ for function in (work, Model(), lambda x: work(x)):
         for seed in "12"
     )
     assert first == second
-    assert b"function='work'" in first and b"function='Model'" in first and b"function='lambda'" in first
+    assert b"function='work'" in first and b"function='Model'" in first and b"function='lambda@script.py:7'" in first
 
 
 @pytest.mark.parametrize(
