@@ -99,7 +99,8 @@ def terms(text: str) -> list[Term]:
         values = {
             mark: float(sign + digits.replace(grouping, "").replace(mark, ".") + power)
             for mark, grouping in (".,", ",.")
-            if _WRITTEN_WITH[mark].fullmatch(digits)
+            # A number with an exponent has no thousands to group.
+            if _WRITTEN_WITH[mark].fullmatch(digits) and not (power and grouping in digits)
         }
         if not values:
             return []
