@@ -8,10 +8,10 @@ import numpy as np
 from gpuflow.analysis import allocation
 from gpuflow.analysis.attempts import Attempts
 from gpuflow.analysis.columns import Labels, highest, ratio, total
+from gpuflow.analysis.failures import Failures
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.summary import RunSummary
 from gpuflow.analysis.vocabulary import (
-    FAILED_STATUSES,
     capitalised,
     counted,
     listed,
@@ -26,7 +26,6 @@ from gpuflow.units import format_energy, format_seconds, format_size
 
 #: What `findings` needs beside the usual columns of `attempts`.
 COLUMNS = (*allocation.COLUMNS, "error")
-_FAILURES = {"oom": "ran out of memory", "error": "failed"}
 #: The findings share the report's first screen.
 _MOST_FAILURES = 4
 _LONGEST_QUOTE = 240
@@ -50,8 +49,8 @@ class Findings:
     next_time: list[Finding]
 
 
-def findings(run: RecordedRun, summary: RunSummary) -> Findings:
-    failed = [*_ending(run), *_failures(run.attempts), *_restarts(run.attempts), *_low_predictions(summary)]
+def findings(run: RecordedRun, summary: RunSummary, failures: Failures) -> Findings:
+    failed = [*_ending(run), *_failures(run.attempts, failures), *_restarts(run.attempts), *_low_predictions(summary)]
     wasted = [
         *_overflows(run.attempts),
         *_idleness(summary),
@@ -71,30 +70,21 @@ def _ending(run: RecordedRun) -> Iterator[Finding]:
         yield Finding(f"The run did not finish: {state_words(run.info.state)}.", needs_attention=True)
 
 
-def _failures(attempts: Attempts) -> Iterator[Finding]:
-    failed = attempts[attempts.has_failed]
-    if not len(failed):
+def _failures(attempts: Attempts, failures: Failures) -> Iterator[Finding]:
+    if error := failures.script_error:
+        last_line = shortened(error.strip().rpartition("\n")[2], _LONGEST_QUOTE)
+        yield Finding("The script ended with an error.", quote=last_line, needs_attention=True)
+    if not failures.causes:
         statuses = attempts.status.counts()
         cancelled = f" {statuses['cancelled']:,} were cancelled." if "cancelled" in statuses else ""
         finished = f"{statuses.get('ok', 0):,} of {counted(len(attempts), 'attempt')} finished.{cancelled}"
         yield Finding("No task failed.", finished) if len(attempts) else Finding("No attempt has been recorded.")
-        return
-    has_recovered = attempts.has_recovered[attempts.has_failed]
-    groups = [
-        (str(function), status, rows[is_so])
-        for function, rows in failed.function.groups()
-        for status in FAILED_STATUSES
-        if (is_so := failed.status[rows].is_in(status)).any()
-    ]
-    groups.sort(key=lambda group: (-(~has_recovered[group[2]]).sum(), -len(group[2])))
-    for function, status, rows in groups[:_MOST_FAILURES]:
-        count, recovered = len(rows), int(has_recovered[rows].sum())
-        verb = _were(count, "lost") if status == "lost" else _FAILURES[status]
-        detail = f"{recovered:,} finished at another attempt." if recovered else ""
-        headline = f"{counted(count, 'attempt')} of {function} {verb}."
-        yield Finding(headline, detail, _commonest_error(failed[rows]), needs_attention=recovered < count)
-    if others := sum(len(rows) for _, _, rows in groups[_MOST_FAILURES:]):
-        yield Finding(f"{others:,} more failed.", "The table of functions counts them.", needs_attention=True)
+    for cause in failures.causes[:_MOST_FAILURES]:
+        quote = (error := cause.examples[0].error) and shortened(error, _LONGEST_QUOTE)
+        yield Finding(cause.headline, cause.recovery, quote, needs_attention=cause.recovered < cause.attempts)
+    if others := failures.causes[_MOST_FAILURES:]:
+        count = sum(cause.attempts for cause in others)
+        yield Finding(f"{count:,} more failed, of {counted(len(others), 'other cause')}.", needs_attention=True)
 
 
 def _restarts(attempts: Attempts) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from bokeh.plotting import figure
 from gpuflow.analysis import findings, sheets
 from gpuflow.analysis.breakdown import breakdown
 from gpuflow.analysis.columns import total
+from gpuflow.analysis.failures import failures_of
 from gpuflow.analysis.kernels import characterise
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.summary import RunSummary, summarise
@@ -39,14 +40,15 @@ def report_html(store: StorePath, run: str | None = None) -> str:
 
 def _contents(store: StorePath, run_name: str | None) -> dict[str, Any]:
     run = RecordedRun.find(store, run_name, also=findings.COLUMNS)
-    summary = summarise(run)
+    summary, failures = summarise(run), failures_of(run)
     return {
         "summary": summary,
         "run": run.info,
         "backends": [each.backend for each in summary.functions] or [each.backend for each in summary.devices],
         "verdict": verdict_on(run),
         "breakdown": breakdown(run),
-        "findings": findings.findings(run, summary),
+        "findings": findings.findings(run, summary, failures),
+        "failures": failures,
         "functions": sheets.function_sheet(summary, _MOST_FUNCTIONS),
         "devices": sheets.device_sheet(summary),
         "waits": sheets.wait_sheet(summary),
