@@ -24,6 +24,7 @@ from gpuflow.cluster.recorder import OpenRecord, Recorder
 from gpuflow.cluster.registry import WorkerRegistry, detach_straggler, poll
 from gpuflow.cluster.scaling import Scaler
 from gpuflow.cluster.task import KnownResult, ReadyTask, ready_task
+from gpuflow.cluster.waiting import DaskQueue, placed_wait_reasons
 from gpuflow.cluster.worker_state import WorkerState
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.placement import Activity, Lease, Placement, Policy
@@ -73,11 +74,12 @@ class GpuflowPlugin(SchedulerPlugin):
         self._stopping: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._withdraw_dashboard: Callable[[], None] | None = None
+        self._finish_page: Callable[[str], None] | None = None
         self._ticks = 0
         self._is_abandoned = self._has_failed = False
         #: In `record` mode, the tasks that Dask has sent to workers.
         self._recorded_tasks: dict[Hashable, ReadyTask] = {}
+        self._dask_queue = DaskQueue(scheduler, time.time()) if settings.mode == "record" else None
 
         #: What the latest attempt of each key gave, while Dask knows the key.
         self._results: dict[Hashable, KnownResult] = {}
@@ -137,19 +139,20 @@ class GpuflowPlugin(SchedulerPlugin):
         self.writer.close()
 
     def snapshot(self) -> dict[str, Any]:
-        recorder, pending = self.recorder, self.placement.pending
+        recorder = self.recorder
+        waiting = self._dask_queue.wait_reasons() if self._dask_queue else placed_wait_reasons(self.placement)
         return {
             "run_id": self.run_id,
             "store": self.settings.store,
             "mode": self.settings.mode,
             "elapsed_s": time.monotonic() - self._began_s,
-            "waiting": len(pending),
+            "waiting": waiting.total(),
             "running": sum(map(len, recorder.running.values())),
             "leases": len(self.placement.ledger.leases),
             "attempts": dict(recorder.statuses),
             "growths": self._growths,
             "spilled_bytes": self._spilled_bytes,
-            "wait_reasons": dict(pending.count_by_wait_reason()),
+            "wait_reasons": dict(waiting),
             "devices": self.registry.devices.describe(),
             "functions": [dataclasses.asdict(totals) for totals in recorder.functions.values()],
         }
@@ -181,7 +184,7 @@ class GpuflowPlugin(SchedulerPlugin):
         self.recorder.run(run_row)
         try:
             samples = self.recorder.recent_samples
-            self._withdraw_dashboard = dashboard.publish(self.scheduler, self.snapshot, lambda: list(samples))
+            self._finish_page = dashboard.publish(self.scheduler, self.snapshot, lambda: list(samples))
         except Exception as error:
             self.warn(f"the dashboard page could not be added: {error!r}")
         if self.dispatcher:
@@ -194,8 +197,6 @@ class GpuflowPlugin(SchedulerPlugin):
     async def _stop(self, outcome: str | None) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._withdraw_dashboard:
-            self._withdraw_dashboard()
         self._fitter.close()
         self._preparation.close()
         if self._scaler:
@@ -206,6 +207,8 @@ class GpuflowPlugin(SchedulerPlugin):
         if outcome:
             self.recorder.close(outcome)
             self.scheduler.log_event(FINAL_SNAPSHOT_TOPIC, pickle.dumps(self.snapshot()))
+        if self._finish_page:
+            self._finish_page(outcome or "failed")
         try:
             await asyncio.to_thread(self.writer.close)
         except RuntimeError:  # the interpreter is exiting, and starts no more threads
@@ -268,6 +271,8 @@ class GpuflowPlugin(SchedulerPlugin):
         if start == finish or self._stopping:
             return
         try:
+            if self._dask_queue:
+                self._dask_queue.note_transition(key, finish, time.time())
             if dispatcher := self.dispatcher:
                 if finish == "no-worker" and self._has_failed:
                     dispatcher.unmanaged.add(self.scheduler.tasks[key])
@@ -406,6 +411,8 @@ class GpuflowPlugin(SchedulerPlugin):
         if lease:
             self.placement.started(lease, max(lease.granted_s, time.monotonic() - max(0.0, time.time() - at)))
         if isinstance(task, ReadyTask):
+            if self._dask_queue and (wait := self._dask_queue.remove(task.key)):
+                task.wait_reason, task.ready_at = wait
             state.records[event.serial] = self.recorder.started(task, lease, state.worker.id, state.info, at)
 
     def _end_attempt(self, state: WorkerState, outcome: Outcome) -> None:

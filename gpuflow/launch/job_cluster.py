@@ -16,6 +16,7 @@ import dask.config
 from distributed import Scheduler
 from distributed.core import Status
 
+from gpuflow.cluster.dashboard import EarlyPage
 from gpuflow.devices.processes import ProcessTree
 from gpuflow.errors import ClusterError
 from gpuflow.launch.credentials import job_credentials, warn_of_no_key
@@ -126,7 +127,7 @@ async def job_cluster(job: SlurmJob, options: NodeOptions, protocol: str) -> Asy
         stack.enter_context(dask.config.set(config))
         if not (has_own_logging := dask.config.get("logging", None)):
             logging.getLogger("distributed").setLevel(logging.WARNING)
-        pages = guarded_scheduler({"dashboard_address": f"{LOOPBACK}:0"})
+        pages = guarded_scheduler({"dashboard_address": f"{LOOPBACK}:0", "plugins": [EarlyPage()]})
         scheduler = await Scheduler(host=host, port=0, protocol=protocol, **pages)
         steps: list[ProcessTree] = []
         patience_s = _WORKERS_EXIT_S  # After an error, a node may still be trying to join.

@@ -14,6 +14,7 @@ from typing import Any
 from dask.system import CPU_COUNT
 from distributed import LocalCluster, SchedulerPlugin, Security
 
+from gpuflow.cluster.dashboard import EarlyPage
 from gpuflow.devices import visible_gpus
 from gpuflow.devices.discovery import find_gpus
 from gpuflow.devices.node import node_limits
@@ -94,6 +95,8 @@ def local_cluster(
             "dashboard_address": f"{LOOPBACK}:0",
             **kwargs.get("scheduler_kwargs", {}),
         }
+    scheduler_options = options.get("scheduler_kwargs") or {}
+    options["scheduler_kwargs"] = {**scheduler_options, "plugins": [*scheduler_options.get("plugins", ()), EarlyPage()]}
     options = _with_key(options)
     if not uses_gpus(backend):
         if mps:

@@ -1,12 +1,12 @@
 """Bokeh figures. Users' text goes only into tooltips: Bokeh would read it as TeX in a title or a label."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from bokeh.embed import json_item
-from bokeh.models import ColumnDataSource, DataRange1d, HoverTool
+from bokeh.document import Document
+from bokeh.models import BoxZoomTool, ColumnDataSource, DataRange1d, HoverTool
 from bokeh.plotting import figure
 from bokeh.resources import Resources
 from markupsafe import Markup
@@ -36,13 +36,31 @@ def size_unit(largest_bytes: float | None) -> AxisUnit:
     return next((unit for unit in units if (largest_bytes or 1e7) >= 2 * unit.scale), AxisUnit("B", 1))
 
 
-def embed(figures: Mapping[str, figure]) -> dict[str, object]:
-    """What `page.html` needs to draw each figure in the element of its name."""
+def bokeh_js() -> Markup:
+    return Markup(Resources(mode="inline", components=["bokeh"], log_level="warn").render_js())
+
+
+def as_json(figures: Mapping[str, figure]) -> dict[str, object]:
+    """For `draw` in charts.js. They make one document, so that they can share a range."""
+    document = Document()
+    with document.models.freeze():
+        for chart in figures.values():
+            document.add_root(chart)
     return {
-        "bokeh_js": Markup(Resources(mode="inline", components=["bokeh"], log_level="warn").render_js()),
-        "figures": {name: json_item(chart) for name, chart in figures.items()},
-        "colours": COLOURS,
+        "content": document.to_json(deferred=False),
+        "elements": {chart.id: name for name, chart in figures.items()},
     }
+
+
+def zoom_together(timed: Sequence[figure]) -> None:
+    for chart in timed[1:]:
+        chart.x_range = timed[0].x_range
+
+
+def add_tooltip(chart: figure, marks: Any, rows: Sequence[tuple[str, str, str]], *, follows_time: bool = False) -> None:
+    """Each row is a label, a column, and its unit unless it holds text. Bokeh finds the marks, and charts.js tells."""
+    mode: Literal["vline", "mouse"] = "vline" if follows_time else "mouse"
+    chart.add_tools(HoverTool(tooltips=None, tags=[*map(list, rows)], renderers=[marks], mode=mode, visible=False))
 
 
 def blank(x_label: str, y_label: str, *, height: int, tools: str = "xbox_zoom,xpan,reset", **options: Any) -> figure:
@@ -50,7 +68,7 @@ def blank(x_label: str, y_label: str, *, height: int, tools: str = "xbox_zoom,xp
         x_axis_label=x_label, y_axis_label=y_label, height=height, sizing_mode="stretch_width", tools=tools, **options
     )
     chart.update(outline_line_color=None, min_border_left=60)
-    chart.toolbar.update(logo=None, autohide=True)
+    chart.toolbar.update(logo=None, autohide=True, active_drag=chart.select_one({"type": BoxZoomTool}))
     for grid in chart.grid:
         grid.update(grid_line_color="#edf0f3")
     for axis in chart.axis:
@@ -139,12 +157,11 @@ def memory(
     unit = size_unit(capacity_bytes)
     whose = memory_words([backend] if backend in ("cuda", "host") else [])
     chart = over_time(f"{whose} ({unit.name})", time_unit)
-    source = ColumnDataSource(dict(memory_columns(trace, capacity_bytes, time_unit)), name="samples")
+    source = ColumnDataSource(dict(memory_columns(trace, capacity_bytes, time_unit)))
     for area in ("leased", "used", "stored"):
         chart.varea("time", 0, area, source=source, color=COLOURS[area])
     outline = chart.line("time", "used", source=source, color=COLOURS["used"])
     chart.line("time", "line", source=source, color=COLOURS["capacity"], line_dash="dashed", line_width=1.5)
     labels = {"capacity": "capacity", "leased": "leased and stored", "used": "used", "stored": "stored"}
-    tooltips = [(label, f"@{column}{{0,0.[00]}} {unit.name}") for column, label in labels.items()]
-    chart.add_tools(HoverTool(tooltips=tooltips, renderers=[outline], mode="vline", visible=False))
+    add_tooltip(chart, outline, [(label, column, unit.name) for column, label in labels.items()], follows_time=True)
     return chart

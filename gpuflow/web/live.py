@@ -1,5 +1,6 @@
 """The page that follows a run, and the state that it polls for."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,30 +18,46 @@ _MOST_CHARTS = 16
 _MOST_POINTS = 400
 
 
-def page_html(snapshot: Mapping[str, Any]) -> str:
+def page_html(snapshot: Mapping[str, Any] | None, samples: Sequence[Row], now_s: float) -> str:
+    """The snapshot is None before any run, and has an `outcome` after one. It was taken at `now_s`, since the epoch."""
+    first = state(snapshot, samples, now_s, drawn_layout="")
+    return render("live.html", state=first, bokeh_js=charts.bokeh_js())
+
+
+def state(
+    snapshot: Mapping[str, Any] | None, samples: Sequence[Row], now_s: float, drawn_layout: str | None = None
+) -> dict[str, Any]:
+    """What the page shows, as JSON. New charts come with it if the page has drawn those of another layout."""
+    if snapshot is None:
+        return {
+            "run_id": None,
+            "is_over": False,
+            "layout": "",
+            "parts": {"status": render("status.html", snapshot=None)},
+        }
     devices = snapshot["devices"][:_MOST_CHARTS]
-    figures = {
-        f"memory-{index}": charts.memory(
-            _trace(device, [], 0, snapshot["elapsed_s"]), device["capacity_bytes"], device["backend"]
-        )
-        for index, device in enumerate(devices)
+    traces = [_trace(device, samples, now_s, snapshot["elapsed_s"]) for device in devices]
+    columns = (
+        charts.memory_columns(trace, each["capacity_bytes"]) for each, trace in zip(devices, traces, strict=True)
+    )
+    found = {
+        "run_id": snapshot["run_id"],
+        "is_over": "outcome" in snapshot,
+        "layout": _layout(snapshot["run_id"], devices),
+        "parts": {part: render(f"{part}.html", snapshot=snapshot) for part in ("status", "overview", "details")},
+        "series": [
+            {name: list(map(known, values.round(4).tolist())) for name, values in each.items()} for each in columns
+        ],
     }
-    return render("live.html", snapshot=snapshot, charted=devices, layout=_layout(snapshot), **charts.embed(figures))
-
-
-def state(snapshot: Mapping[str, Any], samples: Sequence[Row], now_s: float) -> dict[str, Any]:
-    """What the page replaces each second, as JSON. The snapshot was taken at `now_s`, since the epoch."""
-    series = []
-    for device in snapshot["devices"][:_MOST_CHARTS]:
-        trace = _trace(device, samples, now_s, snapshot["elapsed_s"])
-        columns = charts.memory_columns(trace, device["capacity_bytes"])
-        series.append({name: list(map(known, values.tolist())) for name, values in columns.items()})
-    return {
-        "layout": _layout(snapshot),
-        "overview": render("overview.html", snapshot=snapshot),
-        "details": render("details.html", snapshot=snapshot),
-        "series": series,
-    }
+    if drawn_layout not in (None, found["layout"]):
+        figures = {
+            f"memory-{index}": charts.memory(trace, device["capacity_bytes"], device["backend"])
+            for index, (device, trace) in enumerate(zip(devices, traces, strict=True))
+        }
+        charts.zoom_together(list(figures.values()))
+        html = render("memory.html", snapshot=snapshot, charted=devices, colours=charts.COLOURS)
+        found["charts"] = {"html": html, "figures": charts.as_json(figures)}
+    return found
 
 
 def _trace(device: Row, samples: Sequence[Row], now_s: float, elapsed_s: float) -> MemoryTrace:
@@ -52,7 +69,7 @@ def _trace(device: Row, samples: Sequence[Row], now_s: float, elapsed_s: float) 
     return MemoryTrace.from_samples(times_s, columns, most_points=_MOST_POINTS)
 
 
-def _layout(snapshot: Mapping[str, Any]) -> list[str]:
-    """What the charts were built for. The page reloads when this changes."""
-    devices = snapshot["devices"][:_MOST_CHARTS]
-    return [snapshot["run_id"], *(f"{d['device_id']} {charts.size_unit(d['capacity_bytes']).name}" for d in devices)]
+def _layout(run_id: str, devices: Sequence[Row]) -> str:
+    """Stands for what the charts are built for."""
+    axes = [(device["device_id"], charts.size_unit(device["capacity_bytes"]).name) for device in devices]
+    return hashlib.blake2b(ascii([run_id, axes]).encode(), digest_size=8).hexdigest()

@@ -81,6 +81,7 @@ def _figures(run: RecordedRun, summary: RunSummary) -> dict[str, Any]:
     powered = [each for each in summary.devices if not np.isnan(run.samples_of(each.device_id)["power_w"]).all()]
     for index, device in enumerate(powered[:_MOST_DEVICES]):
         figures[f"power-{index}"] = report_charts.power(run, device.device_id, unit)
+    charts.zoom_together(list(figures.values()))
     for chart in figures.values():
         chart.x_range.update(start=0, end=(run.info.elapsed_s or 1) / unit.scale)
 
@@ -98,5 +99,7 @@ def _figures(run: RecordedRun, summary: RunSummary) -> dict[str, Any]:
         "palette": palette,
         "others_colour": report_charts.OTHERS_COLOUR,
         "trouble_colour": report_charts.TROUBLE_COLOUR,
-        **charts.embed(figures),
+        "colours": charts.COLOURS,
+        "bokeh_js": charts.bokeh_js(),
+        "figures": charts.as_json(figures),
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from bokeh.models import ColumnDataSource, FixedTicker, HoverTool, PlainText, Range1d
+from bokeh.models import ColumnDataSource, FixedTicker, PlainText, Range1d
 from bokeh.plotting import figure
 from numpy.typing import NDArray
 
@@ -155,7 +155,7 @@ def power(run: RecordedRun, device_id: str, unit: AxisUnit) -> figure:
     source = ColumnDataSource({"time": times_s[firsts] / unit.scale, "power": mean_w})
     chart.varea("time", 0, "power", source=source, color="#fbe3b3")
     line = chart.line("time", "power", source=source, color="#c77c02")
-    chart.add_tools(HoverTool(tooltips=[("power", "@power{0,0} W")], renderers=[line], mode="vline", visible=False))
+    charts.add_tooltip(chart, line, [("power", "power", "W")], follows_time=True)
     return chart
 
 
@@ -169,8 +169,7 @@ def _descriptions(attempts: Attempts) -> dict[str, list[str]]:
 
 
 def _hover(chart: figure, marks: Any, *columns: str) -> None:
-    tooltips = [(column, f"@{column}") for column in columns]
-    chart.add_tools(HoverTool(tooltips=tooltips, renderers=[marks], visible=False))
+    charts.add_tooltip(chart, marks, [(column, column, "") for column in columns])
 
 
 def free_lanes(starts_s: Floats, ends_s: Floats) -> NDArray[np.int64]:

@@ -29,11 +29,11 @@ async def metrics(scheduler, name):
 
 
 @pytest.mark.parametrize(("prefix", "dashboard"), [("", False), ("/lab/dask", True)])
-def test_publish_withdraw_and_publish_again(prefix, dashboard):
+def test_a_run_stays_on_the_page_until_the_next(prefix, dashboard):
     async def scenario():
         async with scheduler_on_loopback(http_prefix=prefix, dashboard=dashboard) as scheduler:
             for run_id in ("first-run", "second-run"):
-                withdraw = publish(scheduler, lambda run_id=run_id: snapshot(run_id), samples)
+                finish = publish(scheduler, lambda run_id=run_id: snapshot(run_id), samples)
                 code, page = await get(scheduler, f"{prefix}/gpuflow")
                 assert code == 200 and run_id in page
                 state = json.loads((await get(scheduler, f"{prefix}/gpuflow/state"))[1])
@@ -43,9 +43,10 @@ def test_publish_withdraw_and_publish_again(prefix, dashboard):
                     assert (await get(scheduler, f"{prefix}/groups"))[1].count('href="gpuflow"') == 1
                 else:
                     assert "/gpuflow/state" in (await get(scheduler, "/sitemap.json"))[1]
-                withdraw()
-                withdraw()
-                assert (await get(scheduler, f"{prefix}/gpuflow"))[0] == 404
+                assert "final counts" not in page
+                finish("interrupted")
+                code, page = await get(scheduler, f"{prefix}/gpuflow")
+                assert code == 200 and run_id in page and "Finished: interrupted." in page
 
     asyncio.run(scenario())
 
@@ -62,9 +63,9 @@ def test_metrics_of_two_schedulers_in_one_process():
             by_function = await metrics(one, "dask_gpuflow_function_attempts_total")
             assert by_function[0][0]["function"] == MARKUP + '"\n'
             assert await metrics(one, "dask_gpuflow_device_power_watts") == []
-            withdraw_one()
+            withdraw_one("ok")
             assert await metrics(other, "dask_gpuflow_tasks_waiting") == [({"run": "other"}, 3)]
-            withdraw_other()
+            withdraw_other("ok")
             assert "dask_gpuflow" not in (await get(other, "/metrics"))[1]
 
     asyncio.run(scenario())
@@ -73,9 +74,11 @@ def test_metrics_of_two_schedulers_in_one_process():
 def test_a_failing_snapshot_leaves_dasks_own_metrics():
     async def scenario():
         async with scheduler_on_loopback() as scheduler:
-            withdraw = publish(scheduler, lambda: 1 / 0, samples)
+            snapshots = []
+            withdraw = publish(scheduler, lambda: snapshots[0], samples)
             assert await metrics(scheduler, "dask_scheduler_clients")
-            withdraw()
+            snapshots.append(snapshot())
+            withdraw("ok")
 
     asyncio.run(scenario())
 
@@ -89,7 +92,7 @@ import gpuflow.web.notebook
 
 async def main():
     async with Scheduler(host="127.0.0.1", port=0, dashboard=False, dashboard_address="127.0.0.1:0") as scheduler:
-        publish(scheduler, dict, list)()
+        publish(scheduler, dict, list)("ok")
     assert "bokeh.models" not in sys.modules
 
 asyncio.run(main())

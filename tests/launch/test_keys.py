@@ -90,6 +90,17 @@ def test_pages_need_the_token_in_the_link(client, store):
     assert (status_of(metrics), status_of(f"{metrics}?token={token}")) == (403, 200)
 
 
+def test_the_live_page_needs_it_before_and_after_a_run(store):
+    with host_client(dashboard_address="127.0.0.1:0") as client:
+        token, site = token_in(client.dashboard_link), f"http://{urlsplit(client.dashboard_link).netloc}"
+        for _ in ("before", "after"):
+            for page in ("/gpuflow", "/gpuflow/state"):
+                assert (status_of(site + page), status_of(f"{site}{page}?token={token}")) == (403, 200)
+            assert status_of(f"{site}/gpuflow/news") == 403
+            with attached(client, store):
+                pass
+
+
 def test_a_websocket_needs_it_too(client):
     async def open_and_close(query):
         url = f"ws://{urlsplit(client.dashboard_link).netloc}/eventstream{query}"

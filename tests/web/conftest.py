@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tests.clusters import TIMEOUT_S
+from tests.clusters import TIMEOUT_S, wait_until
 
 _QUIET = ("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update")
 _CHARTS = "[...Bokeh.index].filter((view) => view.model.type === 'Figure')"
@@ -44,9 +44,11 @@ class Tab:
             return [view.el.parentElement.id, count];
         }}))""")
 
-    def point_at(self, chart_id, x, y):
+    def position_of(self, chart_id, x, y):
         self.page.locator(f"#{chart_id}").scroll_into_view_if_needed()
-        position = self.page.evaluate(
+        # A scroll hides the tooltip, and its event comes with the next frame.
+        self.page.evaluate("new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
+        return self.page.evaluate(
             f"""([id, x, y]) => {{
                 const view = {_CHARTS}.find((view) => view.el.parentElement.id === id);
                 const box = view.el.getBoundingClientRect();
@@ -54,7 +56,21 @@ class Tab:
             }}""",
             [chart_id, x, y],
         )
-        self.page.mouse.move(*position, steps=3)
+
+    def point_at(self, chart_id, x, y):
+        self.page.mouse.move(*self.position_of(chart_id, x, y), steps=3)
+
+    def time_ranges(self):
+        ranges = "[view.el.parentElement.id, [view.model.x_range.start, view.model.x_range.end]]"
+        return self.page.evaluate(f"Object.fromEntries({_CHARTS}.map((view) => {ranges}))")
+
+    def until(self, condition):
+        """Playwright's own wait for a function needs `eval`, which the pages forbid."""
+        return wait_until(lambda: self.page.evaluate("new Promise(requestAnimationFrame)") and condition())
+
+    def column(self, first_heading):
+        table = self.page.locator(f"table:has(th:first-child:text-is('{first_heading}'))")
+        return table.locator("td:first-child").all_inner_texts()
 
 
 @pytest.fixture(scope="module")

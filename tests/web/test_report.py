@@ -46,3 +46,37 @@ def test_kernels_with_their_classes_groups_and_pairs(tmp_path):
 def test_pairs_that_were_measured(tmp_path):
     kernel_stores.write_run(tmp_path, "r", attempts=overlapping(), devices=[kernel_stores.device()])
     assert re.search(r"crunch copy yes 1\.\d\d. measured", text_of(tmp_path))
+
+
+def failed(name, function, error, **columns):
+    return attempt(name, function, key=name, status="error", error=error, **columns)
+
+
+def test_every_cause_of_failure_is_told_with_a_task_and_its_arguments(tmp_path):
+    missing = "FileNotFoundError: [Errno 2] No such file: '/data/{}.nc'"
+    attempts = [failed(f"m{n}", ["load", "plot"][n % 2], missing.format(n), features={"year": n}) for n in range(30)]
+    causes = ["KeyError: 'lat'", "ValueError: empty", "ValueError: not square", "exit code 1", "exit code 137", MARKUP]
+    attempts += [failed(f"k{n}", "load", error, features={"n": n}) for n, error in enumerate(causes)]
+    write_run(tmp_path, "r", attempts)
+    top, _, text = text_of(tmp_path).partition(" Failures ")
+    assert "3 more failed, of 3 other causes." in top
+    assert f"30 attempts of load and plot failed. {missing.format(0)} Task m0 of load Arguments year=0" in text
+    assert "Task m1 of plot Arguments year=1" in text and "And 10 attempts more" in text
+    for n, error in enumerate(causes):
+        assert f"1 attempt of load failed. {error} Task k{n} of load Arguments n={n}" in text
+
+
+def test_endless_wordings_of_one_error_hide_no_other(tmp_path):
+    attempts = [failed(f"v{n}", "parse", f"ValueError: no gene {'a' * n}") for n in range(1, 101)]
+    write_run(tmp_path, "r", [*attempts, failed("o", "parse", "OSError: disk full")])
+    text = text_of(tmp_path)
+    assert "60 attempts of parse failed with other such errors." in text and "OSError: disk full Task o" in text
+
+
+def test_the_script_s_own_error(tmp_path):
+    error = f'Traceback (most recent call last):\n  File "job.py", line 7, in <module>\nKeyError: {MARKUP}'
+    ending = {"time": 9, "event": "run_ended", "extra": {"outcome": "error", "error": error}}
+    write_run(tmp_path, "r", [attempt("a")], end=None, events=[ending])
+    text = text_of(tmp_path)
+    assert f"The script ended with an error. KeyError: {MARKUP} No task failed." in text
+    assert 'File "job.py", line 7, in <module>' in text

@@ -279,16 +279,13 @@ async def retire(scheduler: Scheduler, address: str, may_abandon_tasks: Callable
     return False
 
 
-def add_page(undo: ExitStack, scheduler: Scheduler, name: str, handlers: Mapping[str, Any], **arguments: Any) -> None:
+def add_page(scheduler: Scheduler, name: str, handlers: Mapping[str, Any], **arguments: Any) -> None:
     """Serve `handlers`, by their patterns below the page's own path, and list the page on Dask's dashboard."""
-    # Routes cannot be taken out of a Tornado application, but an application can be taken out of Dask's.
     path = _prefix_pattern(scheduler) + name
     application = web.Application([(path + pattern, handler, arguments) for pattern, handler in handlers.items()])
     scheduler.http_application.add_application(application)
-    undo.callback(scheduler.http_application.applications.remove, application)
-    if (tabs := _dashboard_tabs(scheduler)) is not None:
+    if (tabs := _dashboard_tabs(scheduler)) is not None and name not in tabs:
         tabs.append(name)
-        undo.callback(tabs.remove, name)
 
 
 def _prefix_pattern(scheduler: Scheduler) -> str:
