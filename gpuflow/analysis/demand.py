@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuflow.analysis.columns import Floats, Mask, Positions, floats, scan
+from gpuflow.analysis.columns import Floats, Mask, Positions, floats
+from gpuflow.analysis.leftovers import leftovers
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.scaling import Growth, stretched
 from gpuflow.analysis.vocabulary import counted, state_words
@@ -162,24 +163,12 @@ class Demand:
         return np.where(self._ran_out, np.where(is_unstarted, input_bytes, with_room), attempts.peak_bytes)
 
     def _kept_by_earlier_tasks(self) -> Floats:
-        """For each attempt, what tasks had left on its device beside their results, such as a loaded model.
-
-        No spill can move that. It is what they ended with, as far as that much stayed resident from then on.
-        """
-        run, kept_bytes = self._run, np.zeros(len(self._attempts))
-        columns = ["device_id", "ended_at", "output_bytes", "usage"]
-        left = pa.table(scan(run.store, "attempts", run.run_id, columns, encoded=(), reduce=_left_behind))
-        for device_id in pc.unique(left["device_id"]).drop_null().to_pylist():
-            samples, rows = run.samples_of(device_id), run.positions_on(device_id)
-            last = np.searchsorted(samples["time"], np.nan_to_num(self._attempts.ended_at[rows]).max(initial=0))
-            if not len(resident_bytes := np.nan_to_num(samples["resident_bytes"][: last + 1])):
-                continue
-            lasting_bytes = np.minimum.accumulate(resident_bytes[::-1])[::-1]
-            own = left.filter(pc.equal(left["device_id"], device_id)).sort_by("ended_at")
-            sums_bytes = np.concatenate([[0.0], np.cumsum(floats(own["bytes"]))])
-            before = np.searchsorted(floats(own["ended_at"]), self._attempts.ended_at[rows])
-            after = np.searchsorted(samples["time"], self._attempts.ended_at[rows])
-            kept_bytes[rows] = np.minimum(sums_bytes[before], lasting_bytes.take(after, mode="clip"))
+        """For each attempt, the leftovers that were on its device before it ended."""
+        kept_bytes, found = np.zeros(len(self._attempts)), leftovers(self._run)
+        for device_id in {leftover.device_id for leftover in found}:
+            own, rows = [each for each in found if each.device_id == device_id], self._run.positions_on(device_id)
+            before = np.searchsorted([each.from_s for each in own], self._attempts.ended_at[rows])
+            kept_bytes[rows] = np.cumsum([0, *(each.size_bytes for each in own)])[before]
         return kept_bytes
 
     def _levels(self, rows: Positions, amounts: Floats) -> tuple[Floats, Floats]:
@@ -187,16 +176,6 @@ class Demand:
 
     def _most_at_once(self, rows: Positions, amounts: Floats) -> float:
         return float(self._levels(rows, amounts)[1].max(initial=0))
-
-
-def _left_behind(rows: pa.Table) -> pa.Table:
-    """Of the attempts that ended holding more than their result, how much more."""
-    usage = rows["usage"].combine_chunks()
-    lengths = pc.list_value_length(usage).fill_null(0).to_numpy()
-    held_bytes = np.append(floats(pc.struct_field(pc.list_flatten(usage), "bytes")), 0.0)[np.cumsum(lengths) - 1]
-    left_bytes = np.where(lengths > 0, held_bytes, 0.0) - floats(rows["output_bytes"])
-    left = rows.select(["device_id", "ended_at"]).append_column("bytes", pa.array(left_bytes))
-    return left.filter(left_bytes > 0)
 
 
 def _running_sum(starts_s: Floats, ends_s: Floats, amounts: Floats) -> tuple[Floats, Floats]:

@@ -146,7 +146,9 @@ class _Scaler:
             return self._output_bytes[rows], whole
         texts = self._attempts.table["features"].take(rows)
         if (found := size_among(_parsed(texts.take(some)), peaks_bytes[some])) is None:
-            return None
+            # Given only tokens by earlier tasks, it gets its data from them another way, as from a P2P shuffle.
+            is_fed = np.isin(rows, self._users).any() and is_data(peaks_bytes, peaks_bytes)
+            return (np.ones(len(rows)), whole) if is_fed else None
         name, is_followed = found
         if not is_followed:
             return np.ones(len(rows)), whole

@@ -60,7 +60,7 @@ class SimulatedWorker:
         #: The results on the device, least recently used first.
         self.stored: dict[Work, int] = {}
         self.stored_bytes = 0
-        #: By running tasks and their inputs, which no spill can move.
+        #: By running tasks, their inputs and what tasks have left for good, which no spill can move.
         self.pinned_bytes = 0
         #: Its next event. Any other in the simulator's heap is void.
         self.planned: tuple[float, SimulatedAttempt] | None = None
@@ -126,6 +126,10 @@ class SimulatedWorker:
         self.drop(result)
         self.stored[result] = result.output_bytes
         self.stored_bytes += result.output_bytes
+
+    def keep_for_good(self, size_bytes: int) -> None:
+        self.stored_bytes += size_bytes
+        self.pinned_bytes += size_bytes
 
     def drop(self, result: Work) -> None:
         self.stored_bytes -= self.stored.pop(result, 0)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuflow.analysis.columns import floats
+from gpuflow.analysis.leftovers import leftovers
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.errors import InputError
 from gpuflow.models.interference import concurrency_exponent, is_measurable
@@ -71,6 +72,9 @@ def load_recording(store: StorePath, run_id: str) -> RecordedWorkload:
     machines = _machines(run)
     exponents, is_slowdown_known = _exponents(rows)
     works = _works(rows, exponents, {machine.name: machine.model for machine in machines})
+    for leftover in leftovers(run):
+        if leftover.attempt_id in works:
+            works[leftover.attempt_id].kept_bytes = leftover.size_bytes
 
     def slowdown(kind: str, running: Mapping[str, int]) -> float:
         return float(sum(running.values()) ** exponents[kind])
@@ -191,6 +195,9 @@ def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str,
         takes_no_device = bool(models) and row["device_id"] is None
         names[row["key"]] += 1
         ram_bytes = row["peak_bytes" if takes_no_device else "host_peak_bytes"] or 0
+        inputs = [works[source] for source in dict.fromkeys(row["dependencies"] or ()) if source in works]
+        # A result is made of what the task allocated, or of its inputs, as a view or a frame with shared columns is.
+        most_output_bytes = row["usage"][-1][1] + sum(source.output_bytes for source in inputs)
         works[row["attempt_id"]] = Work(
             row["key"] if names[row["key"]] == 1 else f"{row['key']} ({names[row['key']]})",
             row["kind"],
@@ -198,8 +205,8 @@ def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str,
             [(0.0, 0)] if takes_no_device else [(at_s / slowdown, size) for at_s, size in row["usage"]],
             row["features"],
             row["kind_version"],
-            [works[source] for source in dict.fromkeys(row["dependencies"] or ()) if source in works],
-            0 if takes_no_device else max(0, min(row["output_bytes"] or 0, row["usage"][-1][1])),
+            inputs,
+            0 if takes_no_device else max(0, min(row["output_bytes"] or 0, most_output_bytes)),
             declared_bytes=extra.get("declared_bytes"),
             is_per_process=bool(extra.get("opaque")),
             devices=0 if takes_no_device else len(extra.get("devices") or ()) or None,

@@ -307,6 +307,9 @@ class Simulator:
             result.finished += 1
             if lease.task.wait_reason:
                 result.wait_reasons[lease.task.wait_reason] += 1
+            if work.kept_bytes:
+                node.keep_for_good(work.kept_bytes)
+                self._placement.set_resident(node.worker, node.stored_bytes)
             self._keep(node, [work])
             ready, unneeded = self._graph.finish(work)
             for dependent in ready:

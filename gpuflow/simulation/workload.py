@@ -40,6 +40,8 @@ class Work:
     #: What it takes of its node.
     threads: int = 0
     ram_bytes: int = 0
+    #: What it leaves on its device for good, beside its result.
+    kept_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:

@@ -52,6 +52,12 @@ def test_a_kind_with_no_size_is_named_and_left_as_it_was(tmp_path):
     assert needs_mb(tmp_path) == pytest.approx(10)
 
 
+def test_a_task_that_gets_its_data_from_a_shuffle_grows(tmp_path):
+    barrier = on_host("a", "barrier", peak=0, output_bytes=28)
+    write_run(tmp_path, "r", [barrier, on_host("b", "unpack", 1, 2, 10, input_bytes=28, dependencies=["a"])])
+    assert needs_mb(tmp_path) == pytest.approx(40)
+
+
 def test_an_import_in_the_first_task_is_not_multiplied(tmp_path):
     spans = [(0, 21), (21, 22), (22, 23), (23, 24)]
     write_run(tmp_path, "r", [on_host(f"a{s}", "read", s, e, output_bytes=10 * MB) for s, e in spans], end=24)

@@ -27,3 +27,22 @@ def test_a_dependency_is_kept_when_a_slow_clock_has_it_start_second(tmp_path):
     early = attempt("b", start=-1, end=9, ready_at=10, dependencies=["a"])
     write_run(tmp_path, "r", [attempt("a", end=10), early], devices=[device(), device(None)])
     assert makespan_s(tmp_path) == pytest.approx(20, rel=0.02)
+
+
+def outcome_on(store, capacity_mb):
+    result = Replay(store, changes=Changes(capacity_bytes=capacity_mb * MB)).simulate("warm")
+    return len(result.errors), result.slowed
+
+
+def test_an_input_that_is_a_view_still_takes_room(tmp_path):
+    view = attempt("b", "slice", 1, 2, 0, output_bytes=30 * MB, dependencies=["a"])
+    user = attempt("c", "sum", 2, 3, 40, dependencies=["b"])
+    write_run(tmp_path, "r", [attempt("a", peak=30, output_bytes=30 * MB), view, user], devices=[device()])
+    assert (outcome_on(tmp_path, 75), outcome_on(tmp_path, 65)) == ((0, 0), (1, 0))
+
+
+def test_what_a_task_left_for_good_takes_room_from_later_ones(tmp_path):
+    loads = attempt("a", "load", peak=30, output_bytes=0, usage=[{"t_s": 0.0, "bytes": 30 * MB}])
+    samples = [{"device_id": "d0", "time": 4, "resident_bytes": 30 * MB}]
+    write_run(tmp_path, "r", [loads, attempt("b", "sum", 2, 3, 40)], devices=[device()], samples=samples)
+    assert (outcome_on(tmp_path, 75), outcome_on(tmp_path, 65)) == ((0, 0), (0, 1))
