@@ -1,11 +1,12 @@
 """Columns of the store as NumPy arrays, and sums over them in which unknown stays unknown."""
 
+import functools
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -124,28 +125,40 @@ def scan(
     *,
     encoded: Collection[str],
     reduce: Callable[[pa.Table], pa.Table] = lambda rows: rows,
+    first_where: Mapping[str, object] | None = None,
 ) -> dict[str, pa.ChunkedArray]:
     """A run's columns by name, as `read` finds them. Pop each as it is converted, and none is in memory twice.
 
     Filling fresh memory, not decoding, is most of what a plain `read` of a large run costs.
     Text columns in `encoded` stay the dictionaries that Parquet holds. `reduce` sees each piece before it is kept.
+    Given `first_where`, only rows with those values are read, and no more row groups once one has been found.
     """
     fields = map(SCHEMAS[table].field, columns)
     schema = pa.schema(field.with_type(_ENCODED) if field.name in encoded else field for field in fields)
+
+    wanted = {"run_id": run_id, **(first_where or {})}
+
+    def is_wanted(rows: pa.Table) -> pa.ChunkedArray:
+        return functools.reduce(pc.and_, (pc.equal(rows[name], value) for name, value in wanted.items()))
 
     def of_part(path: Path, checked: pq.ParquetFile) -> Iterator[pa.Table]:
         options = {"read_dictionary": ["run_id", *encoded], "page_checksum_verification": True}
         with pa.OSFile(os.fsencode(path)) as file, pq.ParquetFile(file, metadata=checked.metadata, **options) as part:
             for group in range(part.num_row_groups):
-                is_of_run = pc.equal(part.read_row_group(group, ["run_id"])["run_id"], run_id)
+                is_of_run = is_wanted(part.read_row_group(group, list(wanted)))
                 if count := pc.sum(is_of_run).as_py():
                     rows = part.read_row_group(group, columns)
                     yield reduce((rows if count == len(rows) else rows.filter(is_of_run)).cast(schema))
+                    if first_where:
+                        return
 
     def gather(snapshot: Snapshot) -> pa.Table:
-        pieces = [piece for path in snapshot.parts for piece in snapshot.from_part(path, partial(of_part, path))]
+        found = (
+            piece for path in snapshot.parts for piece in snapshot.from_part(path, functools.partial(of_part, path))
+        )
+        pieces = list(islice(found, 1 if first_where else None))
         for rows in [*snapshot.unsealed, SCHEMAS[table].empty_table()]:
-            pieces.append(reduce(rows.filter(pc.equal(rows["run_id"], run_id)).select(columns).cast(schema)))
+            pieces.append(reduce(rows.filter(is_wanted(rows)).select(columns).cast(schema)))
         return pa.concat_tables(pieces)
 
     rows = consult(store, table, gather)

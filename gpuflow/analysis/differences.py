@@ -1,14 +1,16 @@
 """What changed between two runs."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import pyarrow.compute as pc
 
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import ratio
+from gpuflow.analysis.columns import highest, ratio, total
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.provenance import FileVersion, ParameterValues, files_in, parameters_of
 from gpuflow.analysis.runs import RunIndex, RunInfo
@@ -20,7 +22,19 @@ from gpuflow.store import resolve_run
 from gpuflow.store.layout import StorePath
 from gpuflow.units import format_size
 
-_COLUMNS = ("code_hash", "kind_version", "peak_method", "features", "input_files", "output_files")
+FIGURES = ("attempts", "failed", "median_s", "max_peak_bytes", "energy_j")
+_COLUMNS = ("code_hash", "kind_version", "features", "input_files", "output_files")
+#: These name a job or its place, and differ in every one.
+_JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+#: Two runs of the same thing differ by up to these factors.
+_NOISE_OF_TIME, _NOISE_OF_PEAK = 1.15, 1.05
+#: A change must also amount to this share of all task time or energy, or of the highest peak.
+_LEAST_SHARE = 0.02
+_LEAST_S = 0.1
+_LINE = re.compile(r"(@[^@+]*):(\d+)")
+
+#: A function's name and its back end.
+_Function: TypeAlias = tuple[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,8 @@ class FunctionChange:
     peak_ratio: float | None
     #: In its code, its parameters and how it was measured.
     changes: list[Change]
+    #: The fields of its summary that differ by more than noise. All, if only one run has it.
+    changed_figures: list[str]
 
 
 @dataclass(frozen=True)
@@ -74,11 +90,12 @@ def _run_before(store: StorePath, run_id: str) -> str:
 
 
 def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[Change]:
-    return [
-        Change(what, _text(before.get(what)), _text(after.get(what)))
-        for what in {**before, **after}
-        if before.get(what) != after.get(what)
-    ]
+    changes = []
+    for what in {**before, **after}:
+        if before.get(what) != after.get(what):
+            old, new = _text(before.get(what)), _text(after.get(what))
+            changes.append(Change(what, old, f"{new}, but not the same" if old == new else new))
+    return changes
 
 
 def _text(value: object) -> str | None:
@@ -92,8 +109,10 @@ def _text(value: object) -> str | None:
 
 def _setup(run: RecordedRun) -> dict[str, object]:
     info = run.info
+    # What could be leased of a device varies with what else was on it. A capacity that was set is among the settings.
     devices = Counter(
-        f"{device['model'] or device['backend'] or 'unknown'} of {format_size(device['capacity_bytes'])}"
+        f"{device['model'] or device['backend'] or 'unknown'} of "
+        f"{format_size(device['total_bytes'] or device['capacity_bytes'])}"
         for device in run.devices.values()
     )
     return {
@@ -104,7 +123,7 @@ def _setup(run: RecordedRun) -> dict[str, object]:
         **{f"version of {name}": value for name, value in info.versions.items()},
         # A store that was moved is the same store.
         **{f"setting {name}": value for name, value in info.settings.items() if name != "store"},
-        **{f"${name}": value for name, value in info.environment.items()},
+        **{f"${name}": value for name, value in info.environment.items() if name not in _JOB_IDS},
         "devices": ", ".join(f"{count} x {device}" for device, count in sorted(devices.items())) or None,
         "driver": ", ".join(sorted({device["driver"] for device in run.devices.values()} - {None})) or None,
     }
@@ -118,27 +137,69 @@ def _inputs(run: RecordedRun) -> dict[str, FileVersion]:
 
 def _functions(old: Attempts, new: Attempts) -> Iterator[FunctionChange]:
     befores, afters = ({(each.function, each.backend): each for each in by_function(run)} for run in (old, new))
-    old_traits, new_traits = ({(name, on): _traits(of) for name, on, of in run.by_function()} for run in (old, new))
+    old_traits, new_traits = (
+        {(name, on): _traits(name, of) for name, on, of in run.by_function()} for run in (old, new)
+    )
+    moved = _moved(befores, afters)
+    befores = {moved.get(was, was): summary for was, summary in befores.items()}
+    old_traits = {moved.get(was, was): traits for was, traits in old_traits.items()}
+    least = {
+        "total_s": max(_LEAST_SHARE * (total(new.duration_s) or 0), _LEAST_S),
+        "max_peak_bytes": _LEAST_SHARE * (highest(new.peak_bytes) or 0),
+        "energy_j": _LEAST_SHARE * (total(new.energy_j) or 0),
+    }
     for identity in {**afters, **befores}:
         before, after = befores.get(identity), afters.get(identity)
         if before is None or after is None:
-            yield FunctionChange(*identity, before, after, None, None, [])
+            yield FunctionChange(*identity, before, after, None, None, [], list(FIGURES))
             continue
         changes = _changes(old_traits[identity], new_traits[identity])
         if any(change.what == "code" for change in changes):  # which the version of its kind includes
             changes = [change for change in changes if change.what != "libraries"]
         time_ratio = ratio(after.median_s, before.median_s)
         peak_ratio = ratio(after.max_peak_bytes, before.max_peak_bytes)
-        yield FunctionChange(*identity, before, after, time_ratio, peak_ratio, changes)
+        figures = list(_changed_figures(before, after, least))
+        yield FunctionChange(*identity, before, after, time_ratio, peak_ratio, changes, figures)
 
 
-def _traits(attempts: Attempts) -> dict[str, object]:
+def _moved(befores: Collection[_Function], afters: Collection[_Function]) -> dict[_Function, _Function]:
+    """An edit moves the lines that tasks are named after. A call that is made as often as before is paired in order."""
+    calls: dict[_Function, tuple[list[_Function], list[_Function]]] = defaultdict(lambda: ([], []))
+    for side, functions in enumerate((befores, afters)):
+        for name, backend in sorted(functions, key=lambda each: [int(line) for _, line in _LINE.findall(each[0])]):
+            calls[_LINE.sub(r"\1", name), backend][side].append((name, backend))
+    return {was: now for old, new in calls.values() if len(old) == len(new) for was, now in zip(old, new, strict=True)}
+
+
+def _changed_figures(before: FunctionSummary, after: FunctionSummary, least: Mapping[str, float]) -> Iterator[str]:
+    def differs(figure: str, factor: float, amount: str | None = None) -> bool:
+        low, high = sorted(getattr(side, figure) or 0 for side in (before, after))
+        amount = amount or figure
+        by = abs((getattr(before, amount) or 0) - (getattr(after, amount) or 0))
+        return bool(high > factor * low and by > least.get(amount, 0))
+
+    # Dask fuses a line's steps a little differently from run to run.
+    is_changed = {
+        "attempts": differs("attempts", _NOISE_OF_TIME, "total_s") if "@" in after.function else differs("attempts", 1),
+        "failed": differs("failed", 1),
+        "median_s": differs("median_s", _NOISE_OF_TIME, "total_s"),
+        "max_peak_bytes": differs("max_peak_bytes", _NOISE_OF_PEAK),
+        "energy_j": differs("energy_j", _NOISE_OF_TIME),
+    }
+    return (figure for figure in FIGURES if is_changed[figure])
+
+
+def _traits(function: str, attempts: Attempts) -> dict[str, object]:
     def distinct(column: str) -> str | None:
         return ", ".join(sorted(pc.unique(attempts.column(column)).drop_null().to_pylist())) or None
 
+    method = {"peak method": next(filter(None, attempts.peak_method.counts()), None)}
+    if "@" in function and "lambda@" not in function:  # its code and its parameters are Dask's own
+        return {**method}
+    parameters = parameters_of(attempts.column("features"))
     return {
         "code": distinct("code_hash"),
         "libraries": distinct("kind_version"),
-        "peak method": distinct("peak_method"),
-        **{f"parameter {name}": values for name, values in parameters_of(attempts.column("features")).items()},
+        **method,
+        **{f"parameter {name}": values for name, values in parameters.items() if not name.endswith(".product")},
     }

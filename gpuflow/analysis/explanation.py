@@ -1,5 +1,6 @@
 """Why a task waited, restarted or failed, and what shared its device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from gpuflow.analysis.attempts import named, run_with
 from gpuflow.analysis.columns import Floats, Positions, flags, known, moment, whole
 from gpuflow.analysis.loader import MEMORY_SAMPLES, RecordedRun
+from gpuflow.analysis.particulars import Particulars, particulars_of
 from gpuflow.analysis.runs import RunInfo
 from gpuflow.analysis.vocabulary import energy_method_words, memory_words, peak_method_words, status_words, wait_words
 from gpuflow.records import ATTEMPTS, Row, json_object
@@ -25,6 +27,7 @@ _STALE_SAMPLE_S = 5.0
 _COLUMNS = [field.name for field in ATTEMPTS if not pa.types.is_list(field.type) and field.name != "features"]
 #: A wait as short as this is only the message to the worker.
 _PROMPT_S = 0.05
+_NOTABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class ExplainedTask:
     key: str | None
     function: str
     attempts: list[ExplainedAttempt]
+    particulars: Particulars | None
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,9 @@ def _task(run: RecordedRun, row: Row) -> ExplainedTask:
     own = run.attempts[flags(pc.equal(run.attempts.table[column], row[column] or ""))]
     own = own[np.argsort(np.fmax(own.started_at, own.ready_at), kind="stable")[-MAX_ATTEMPTS_OF_TASK:]]
     explained = [_explained(run, *attempt) for attempt in zip(own.positions.tolist(), own.rows(), strict=True)]
-    return ExplainedTask(row["key"], row["function"], explained)
+    return ExplainedTask(
+        row["key"], row["function"], explained, particulars_of(run, explained[-1].attempt if explained else row)
+    )
 
 
 def _explained(run: RecordedRun, position: int, row: Row) -> ExplainedAttempt:
@@ -151,9 +157,11 @@ def _story(attempt: Row, waited_s: float | None, *, was_placed: bool) -> list[st
     """`attempt` is a row of the store, whose `extra` is a dict."""
     sentences = (
         _outcome(attempt, was_placed),
+        *_logs(attempt),
         _wait(attempt, waited_s, was_placed),
         _lease(attempt),
         _growth(attempt),
+        _cores(attempt),
         _peak(attempt),
         _energy(attempt),
     )
@@ -171,6 +179,12 @@ def _outcome(attempt: Row, was_placed: bool) -> str:
     elif attempt["worker"]:
         sentence += f" on worker {attempt['worker']}"
     return f"{sentence}: {attempt['error']}" if attempt["error"] else f"{sentence}."
+
+
+def _logs(attempt: Row) -> Iterator[str]:
+    logs = attempt["extra"].get("logs")
+    for path, tail in logs.items() if isinstance(logs, dict) else ():
+        yield f"Its log {path} ended:\n{tail}" if tail else f"Its log {path} was empty."
 
 
 def _wait(attempt: Row, waited_s: float | None, was_placed: bool) -> str | None:
@@ -215,6 +229,13 @@ def _growth(attempt: Row) -> str | None:
     if attempt["overdrawn_bytes"]:
         clauses.append(f"it overdrew {format_size(attempt['overdrawn_bytes'])} that could not be refused")
     return f"As it ran, {', and '.join(clauses)}." if clauses else None
+
+
+def _cores(attempt: Row) -> str | None:
+    waited_s = attempt["extra"].get("cpu_wait_s")
+    if not isinstance(waited_s, float) or waited_s < max(_PROMPT_S, _NOTABLE_SHARE * (attempt["duration_s"] or 0)):
+        return None
+    return f"Of its run time, it spent {format_seconds(waited_s)} waiting for a core."
 
 
 def _peak(attempt: Row) -> str | None:

@@ -31,6 +31,8 @@ _MOST_FAILURES = 4
 _LONGEST_QUOTE = 240
 #: Waste below this share is told, but not marked.
 _NOTABLE_SHARE = 0.25
+#: Below this share it is not told.
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -107,16 +109,18 @@ def _overflows(attempts: Attempts) -> Iterator[Finding]:
 
 
 def _low_predictions(summary: RunSummary) -> Iterator[Finding]:
-    if not (predicted := sum(function.predicted for function in summary.functions)):
+    """A lease grows in one round trip, so most cost nothing."""
+    if not (costly := [function for function in summary.functions if function.has_costly_predictions]):
         return
-    too_low = sum(function.too_low for function in summary.functions)
-    if not too_low:
-        yield Finding("No memory prediction was too low.", f"{counted(predicted, 'attempt')} had one.")
+    cost_s = sum(function.low_prediction_cost_s for function in costly)
+    if (share := cost_s / (sum(function.total_s or 0 for function in summary.functions) or cost_s)) < _LEAST_SHARE:
         return
-    worst = max(summary.functions, key=lambda function: function.worst_shortfall_bytes or 0)
+    worst = max(costly, key=lambda function: function.low_prediction_cost_s)
     yield Finding(
-        f"{too_low:,} of {counted(predicted, 'memory prediction')} {_were(too_low, 'too low')}.",
-        f"The worst, for {worst.function}, was {format_size(worst.worst_shortfall_bytes)} short.",
+        f"Low memory predictions cost {format_seconds(cost_s)} of task time.",
+        f"Most went to {worst.function}, for which {worst.too_low:,} of {worst.predicted:,} "
+        f"{_were(worst.too_low, 'too low')}, by up to {format_size(worst.worst_shortfall_bytes)}.",
+        needs_attention=share >= _NOTABLE_SHARE,
     )
 
 
@@ -142,14 +146,14 @@ def _idleness(summary: RunSummary) -> Iterator[Finding]:
 def _unused_leases(summary: RunSummary) -> Iterator[Finding]:
     devices = summary.devices
     unused = sum(device.unused_byte_s or 0 for device in devices)
-    if (share := ratio(unused, sum(device.leased_byte_s or 0 for device in devices))) is not None:
+    share = ratio(unused, sum(device.leased_byte_s or 0 for device in devices))
+    if share is not None and summary.was_short_of_memory:
         whose = memory_words(device.backend for device in devices)
         allocated_s = sum(device.allocated_s or 0 for device in devices)
-        has_cost_time = any(wait.reason == "memory" for wait in summary.waits)
         yield Finding(
             f"{percent(share)} of the {whose} leased to tasks went unused.",
-            f"On average {format_size(ratio(unused, allocated_s))} of each device, by its samples.",
-            needs_attention=has_cost_time and share >= 2 * _NOTABLE_SHARE,
+            f"On average {format_size(ratio(unused, allocated_s))} of each device, while tasks waited for memory.",
+            needs_attention=share >= 2 * _NOTABLE_SHARE,
         )
 
 
@@ -163,7 +167,7 @@ def _lost_work(run: RecordedRun) -> Iterator[Finding]:
             f"That is {percent(share)} of all task time, in attempts that failed, restarted or were cancelled.",
             needs_attention=share >= _NOTABLE_SHARE,
         )
-    if stalled_s := total(attempts.stalled_s):
+    if (stalled_s := total(attempts.stalled_s)) and stalled_s >= _LEAST_SHARE * (all_s or 0):
         yield Finding(
             f"Running tasks stalled {format_seconds(stalled_s)} for more memory.",
             f"{counted(int((attempts.stalled_s > 0).sum()), 'attempt')} waited for a lease to grow, "

@@ -9,7 +9,7 @@ from gpuflow.analysis.vocabulary import memory_words, peak_quality, peak_words, 
 from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
 
 TIME_COLUMNS = ("Attempts", "Failed", "Restarted", "Total time", "Median time", "Median wait", "At once", "Energy")
-MEMORY_COLUMNS = ("Median peak", "p99 peak", "Highest peak", "Predicted too low", "Peaks are")
+MEMORY_COLUMNS = ("Median peak", "p99 peak", "Highest peak", "Low predictions cost", "Peaks are")
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,16 @@ def _function_cells(function: FunctionSummary, is_mixed: bool) -> dict[str, str 
         "Median peak": format_size(function.median_peak_bytes),
         "p99 peak": format_size(function.p99_peak_bytes),
         "Highest peak": peak_words(function.max_peak_bytes, function.max_peak_is_lower_bound),
-        "Predicted too low": f"{function.too_low:,} of {function.predicted:,}" if function.predicted else None,
+        "Low predictions cost": format_seconds(
+            function.low_prediction_cost_s if function.has_costly_predictions else None
+        ),
         "Peaks are": ", ".join(dict.fromkeys(map(peak_quality, function.peak_methods))),
         "Energy": format_energy(function.energy_j),
     }
 
 
 def device_sheet(summary: RunSummary) -> Sheet:
+    is_short = summary.was_short_of_memory
     return Sheet.of(
         [
             {
@@ -70,7 +73,7 @@ def device_sheet(summary: RunSummary) -> Sheet:
                 "Attempts": f"{device.attempts:,}",
                 "Most at once": None if device.most_running is None else f"{device.most_running:,}",
                 "Idle": percent(ratio(device.idle_s, device.allocated_s)),
-                "Leased, unused": percent(ratio(device.unused_byte_s, device.leased_byte_s)),
+                "Leased, unused": percent(ratio(device.unused_byte_s, device.leased_byte_s)) if is_short else None,
                 "Kernels running": percent(device.mean_utilisation),
                 "Energy": format_energy(device.energy_j),
             }

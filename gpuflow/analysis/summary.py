@@ -8,8 +8,12 @@ from gpuflow.analysis import vocabulary
 from gpuflow.analysis.attempts import Attempts
 from gpuflow.analysis.columns import Floats, highest, mean, quantiles, ratio, total, whole
 from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.particulars import Particulars, largest_task
 from gpuflow.analysis.runs import RunInfo
 from gpuflow.records import Row
+
+#: A cost below this share of the time that it is part of is not worth a reader's attention.
+_NEGLIGIBLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,16 @@ class FunctionSummary:
     predicted: int
     too_low: int
     worst_shortfall_bytes: int | None
+    #: What the low ones cost: their stalls, and the work of those that were restarted or ran out of memory.
+    low_prediction_cost_s: float
     energy_j: float | None
     #: Attempts by method, with "none" for those that were not measured.
     peak_methods: dict[str, int]
     energy_methods: dict[str, int]
+
+    @property
+    def has_costly_predictions(self) -> bool:
+        return self.low_prediction_cost_s > _NEGLIGIBLE_SHARE * (self.total_s or 0)
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,13 @@ class RunSummary:
     methods: dict[str, str]
     #: What a reader must know before trusting the figures, and the warnings of the run itself.
     notes: list[str]
+    largest_task: Particulars | None
+
+    @property
+    def was_short_of_memory(self) -> bool:
+        """Otherwise an unused lease kept nothing waiting."""
+        waited_s = sum(wait.total_s or 0 for wait in self.waits if wait.reason in vocabulary.MEMORY_WAITS)
+        return waited_s > _NEGLIGIBLE_SHARE * (self.run.elapsed_s or 0)
 
 
 def summarise(run: RecordedRun) -> RunSummary:
@@ -100,6 +117,7 @@ def summarise(run: RecordedRun) -> RunSummary:
         waits=_waits(run.attempts),
         methods=_methods(run, devices),
         notes=_notes(run),
+        largest_task=largest_task(run),
     )
 
 
@@ -114,6 +132,7 @@ def _function_summary(function: str, backend: str | None, attempts: Attempts) ->
     median_peak_bytes, p99_peak_bytes = quantiles(attempts.peak_bytes[is_ok], 0.5, 0.99)
     max_peak_bytes = highest(attempts.peak_bytes)
     shortfall_bytes = attempts.peak_bytes - attempts.predicted_bytes
+    lost_s = np.where(attempts.status.is_in("restarted", "oom"), attempts.duration_s, 0)
     return FunctionSummary(
         function=function,
         backend=backend,
@@ -132,6 +151,7 @@ def _function_summary(function: str, backend: str | None, attempts: Attempts) ->
         predicted=int((~np.isnan(shortfall_bytes)).sum()),
         too_low=int(attempts.is_too_low.sum()),
         worst_shortfall_bytes=whole(highest(shortfall_bytes[attempts.is_too_low])),
+        low_prediction_cost_s=float(np.nansum([attempts.stalled_s, lost_s], axis=0)[attempts.is_too_low].sum()),
         energy_j=total(attempts.energy_j),
         peak_methods=_by_name(attempts.peak_method.counts()),
         energy_methods=_by_name(attempts.energy_method.counts()),

@@ -6,6 +6,8 @@ from datetime import datetime
 from gpuflow.units import UNKNOWN, format_size
 
 FAILED_STATUSES = ("oom", "error", "lost")
+#: The reasons for waiting that more device memory would have removed.
+MEMORY_WAITS = ("memory", "larger_task", "growth", "spill")
 UNNAMED = "(unnamed)"
 
 _RUN_STATES = {

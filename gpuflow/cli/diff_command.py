@@ -40,7 +40,8 @@ def main(before: str | None, after: str | None, store: str, run: str | None, as_
         return
     print_line(f"Before: {found.before.title}, {found.before.ending}.")
     print_line(f"After:  {found.after.title}, {found.after.ending}.\n")
-    _print_functions(found.functions)
+    changed = [function for function in found.functions if function.changed_figures]
+    _print_functions(changed)
     in_functions = [
         replace(change, what=f"{function.function}: {change.what}")
         for function in found.functions
@@ -49,6 +50,8 @@ def main(before: str | None, after: str | None, store: str, run: str | None, as_
     _print_changes("Code and parameters of functions", in_functions)
     _print_changes("Input files", found.inputs)
     _print_changes("Command, versions, settings and devices", found.changes)
+    if not (changed or in_functions or found.inputs or found.changes):
+        print_line("Nothing that was recorded has changed by more than noise.")
 
 
 def _print_functions(functions: Sequence[FunctionChange]) -> None:
@@ -65,24 +68,26 @@ def _print_functions(functions: Sequence[FunctionChange]) -> None:
                 name,
                 _both(function, "attempts", "{:,}".format),
                 _both(function, "failed", "{:,}".format),
-                _both(function, "median_s", format_seconds) + _growth(function.time_ratio),
-                _both(function, "max_peak_bytes", format_size) + _growth(function.peak_ratio),
+                _both(function, "median_s", format_seconds, function.time_ratio),
+                _both(function, "max_peak_bytes", format_size, function.peak_ratio),
                 *([_both(function, "energy_j", format_energy)] if has_energy else []),
             ]
         )
     headings = ["Function", "Attempts", "Failed", "Median time", f"Highest peak ({memory_words(backends)})"]
     print_table(
-        headings + (["Energy"] if has_energy else []), rows, title=cut_title("Functions", _ROWS_SHOWN, len(functions))
+        headings + (["Energy"] if has_energy else []),
+        rows,
+        title=cut_title("Functions that changed", _ROWS_SHOWN, len(functions)),
     )
 
 
-def _both(function: FunctionChange, field: str, write: Callable[[Any], str]) -> str:
+def _both(function: FunctionChange, field: str, write: Callable[[Any], str], ratio: float | None = None) -> str:
     before, after = (write(getattr(side, field)) if side else UNKNOWN for side in (function.before, function.after))
-    return before if before == after else f"{before} → {after}"
+    return f"{before} → {after}{_growth(ratio)}" if field in function.changed_figures and before != after else after
 
 
 def _growth(ratio: float | None) -> str:
-    if ratio is None or abs(ratio - 1) < 0.005:
+    if ratio is None:
         return ""
     return f" ({ratio:.1f} times)" if ratio >= 2 else f" ({ratio - 1:+.0%})"
 
@@ -91,5 +96,3 @@ def _print_changes(subject: str, changes: Sequence[Change]) -> None:
     if changes:
         rows = ([change.what, change.before, change.after] for change in changes[:_ROWS_SHOWN])
         print_table(["What", "Before", "After"], rows, title=cut_title(subject, _ROWS_SHOWN, len(changes)))
-    else:
-        print_line(f"{subject}: no recorded change.\n")

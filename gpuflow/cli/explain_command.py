@@ -27,8 +27,9 @@ def main(task: str | None, store: str, run: str | None, as_json: bool) -> None:
         gpuflow explain
         gpuflow explain denoise
 
-    TASK is a key or part of one, a function, a kind or an attempt's id. Of the tasks that match, or of all, up to
-    three are explained: those that failed, then those that restarted, then those that waited longest.
+    TASK is a key or part of one, a function, a line such as script.py:8, a kind or an attempt's id. Of the tasks that
+    match, or of all, up to three are explained: those that failed, then those that restarted, then those that waited
+    longest.
     """
     found = explain(store, run, task)
     if as_json:
@@ -43,6 +44,8 @@ def main(task: str | None, store: str, run: str | None, as_json: bool) -> None:
     for each in found.tasks:
         print_line()
         print_line(f"Task {each.key or '(no key)'}, of {each.function}")
+        for label, text in each.particulars.lines().items() if each.particulars else ():
+            print_line(f"  {label}: {text}")
         for attempt in each.attempts:
             _print_attempt(attempt)
 

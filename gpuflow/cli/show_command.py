@@ -39,6 +39,10 @@ def main(store: str, run: str | None, as_json: bool) -> None:
     print_line(f"{counted(summary.attempts, 'attempt')}, {summary.failed:,} failed, {summary.restarted:,} restarted.")
     for sentence in (*(verdict.sentences if verdict else ()), *(spent.sentences if spent else ()), *summary.notes):
         print_line(sentence)
+    if largest := summary.largest_task:
+        print_line(largest.as_largest)
+        for label, text in largest.lines().items():
+            print_line(f"  {label}: {text}")
     if len(summary.functions) > _FUNCTIONS_SHOWN:
         print_line(f"The {_FUNCTIONS_SHOWN} longest-running of {len(summary.functions):,} functions; --json has all.")
     print_line()

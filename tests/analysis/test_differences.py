@@ -25,7 +25,7 @@ def test_what_changed(tmp_path):
 def test_a_run_against_itself(tmp_path):
     write_eventful_run(tmp_path)
     text = words(tmp_path, "diff", "event", "eventful")
-    assert text.count("no recorded change") == 3 and "→" not in text
+    assert text.endswith("10 s. Nothing that was recorded has changed by more than noise.")
     assert "nothing to compare it with" in refusal(tmp_path, "diff")
 
 
@@ -34,3 +34,20 @@ def test_a_host_run_is_not_measured_against_a_gpu_run(tmp_path):
     write_run(tmp_path, "new", [attempt("b")], start=1)
     functions = answer(tmp_path, "diff")["functions"]
     assert [(each["backend"], each["peak_ratio"]) for each in functions] == [("cuda", None), ("host", None)]
+
+
+def test_noise_a_new_job_and_moved_lines_are_no_change(tmp_path):
+    for run, (factor, lines) in enumerate([(1.0, (8, 9)), (1.04, (9, 10))]):
+        attempts = [
+            attempt("a", end=5 * factor, peak=50 * factor),
+            attempt("b", "brief", end=0.001 + 0.005 * run, peak=0.1 + 0.1 * run),
+            attempt("c", f"mean@job.py:{lines[0]}", end=2, features={"sum.x.bytes": run}),
+            attempt("d", f"mean@job.py:{lines[1]}", end=4 + 4 * run),
+        ]
+        devices = [device(total_bytes=10**9, capacity_bytes=int(factor * 9e8))]
+        write_run(
+            tmp_path, f"run{run}", attempts, start=run, devices=devices, run={"environment": {"SLURM_JOB_ID": run}}
+        )
+    text = words(tmp_path, "diff")
+    assert text.endswith("─ mean@job.py:10 1 0 4 s → 8 s (2.0 times) 10 MB")
+    assert len(answer(tmp_path, "diff")["functions"]) == 4

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.analysis.stores import MB, answer, attempt, device, words, write_eventful_run, write_run
+from tests.analysis.stores import MB, answer, attempt, device, file, leased, words, write_eventful_run, write_run
 
 
 def test_a_run_by_function(tmp_path):
@@ -14,7 +14,7 @@ def test_a_run_by_function(tmp_path):
     assert (blur["energy_j"], total["energy_j"]) == (200, None)
     assert [(wait["reason"], wait["total_s"]) for wait in summary["waits"]] == [("interference", 2.5), ("memory", 1)]
     text = words(tmp_path, "show")
-    assert "blur 10 MB 30 MB ≥ 120 MB 1 of 2 exact" in text
+    assert "blur 10 MB 30 MB ≥ 120 MB - exact" in text
     assert "GPU memory" in text and "from CuPy's allocator (5 attempts)" in text
     assert "During the run: blur could not be read" in text
 
@@ -88,3 +88,23 @@ def test_utilisation_is_a_mean_over_time_and_not_over_samples(tmp_path):
     samples = [{"device_id": "d0", "time": time, "utilisation": share} for time, share in shares.items()]
     write_run(tmp_path, "r", [attempt("a")], samples=samples)
     assert answer(tmp_path, "show")["devices"][0]["mean_utilisation"] == pytest.approx(0.2)
+
+
+def test_the_largest_task_is_named_with_its_arguments_and_files(tmp_path):
+    features = {"image.bytes": 8e6, "image.shape.0": 1e3, "image.shape.1": 2e3, "image.itemsize": 4, "sigma": 1.5}
+    files = {"input_files": [file("/in/big.tif")], "output_files": [file("/out/big.tif")]}
+    attempts = [attempt("a"), attempt("b", peak=90, backend="host"), attempt("c", peak=60, features=features, **files)]
+    write_run(tmp_path, "run", attempts)
+    given = "Arguments: image=<1000 x 2000, 8 MB>, sigma=1.5 Read: /in/big.tif Wrote: /out/big.tif"
+    assert f"largest task was blur, with 60 MB of GPU memory: ('blur-ab12', 'c') {given}" in words(tmp_path, "show")
+    assert given in words(tmp_path, "explain", "c")
+
+
+def test_low_predictions_and_unused_leases_are_told_only_if_they_cost_time(tmp_path):
+    samples = [{"device_id": "d0", "time": at, "used_bytes": MB, "leased_bytes": 9 * MB} for at in range(10)]
+    for run, cost in (("free", {}), ("costly", {"stalled_s": 2.0, "ready_at": 0, "wait_reason": "memory"})):
+        write_run(tmp_path, run, [attempt("a", start=2, end=9, peak=30, **leased(9), **cost)], samples=samples)
+        words(tmp_path, "report", "--run", run, "-o", tmp_path / "report.html")
+        told = words(tmp_path, "show", "--run", run) + (tmp_path / "report.html").read_text()
+        for phrase in ("Low predictions cost", "predictions cost 2 s of task time", "Leased, unused", "went unused"):
+            assert (phrase in told) == bool(cost)

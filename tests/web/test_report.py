@@ -19,7 +19,7 @@ def test_it_opens_with_findings_in_plain_words(tmp_path):
     for finding in (
         "1 attempt of blur ran out of memory. DoesNotFit: blur needs 120 MB",
         "1 attempt of sum was restarted. it had least work to lose",
-        "2 of 4 memory predictions were too low. The worst, for sum, was 20 MB short.",
+        "Low memory predictions cost 1.5 s of task time. Most went to sum, for which 1 of 2 was too low",
         "GPUs were idle 75% of the time. That is 15 s of 20 s, over 2 GPUs. 1 ran no task at all. 200 J went to no",
         "25% of the GPU memory leased to tasks went unused.",
         "2.5 s of work gave no result. That is 33% of all task time",
