@@ -67,8 +67,7 @@ JSON_COLUMNS = frozenset({"extra", "features", "versions", "settings", "environm
 MAX_USAGE_POINTS = 64
 MAX_NEIGHBOURS = 64
 
-#: A file of the same size whose time is this near its writer's end is still what that wrote. Snakemake touches a job's
-#: outputs once it has ended, and a file server's clock may be ahead of a worker's.
+#: Snakemake touches a job's outputs once it has ended, and so moves their times on by up to this.
 TOUCHED_WITHIN_S = 60.0
 
 _TEXT = pa.string()

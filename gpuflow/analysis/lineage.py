@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import dijkstra
 
+from gpuflow.analysis.ancestry import AttemptGraph
 from gpuflow.analysis.attempts import NAMING_COLUMNS, as_stored, named, run_with
 from gpuflow.analysis.columns import Labels, Positions, floats
-from gpuflow.analysis.loader import RecordedRun
-from gpuflow.analysis.provenance import FileVersion, ParameterValues, WriteIndex, files_in, parameters_of
+from gpuflow.analysis.provenance import FileVersion, ParameterValues, files_in, parameters_of
 from gpuflow.analysis.runs import RunIndex, RunInfo
 from gpuflow.analysis.vocabulary import UNNAMED
+from gpuflow.analysis.writes import FileUse, WriteIndex, has_changed_since, joined
 from gpuflow.errors import InputError
 from gpuflow.records import Row, json_object
 from gpuflow.store import read, resolve_run
@@ -54,47 +53,69 @@ class Lineage:
     inputs: list[FileVersion]
     runs: list[RunInfo]
     attempt_count: int
-    #: The nearest `MAX_ATTEMPTS`, each with `made_from`: the attempts whose results or files it read.
+    #: The nearest `MAX_ATTEMPTS`, each with `made_from`: up to as many whose results or files it read.
     attempts: list[Row]
     #: Dependencies whose records are not in the store.
     missing_attempts: int
+    #: How many attempts wrote `file`, of which `result` was the last.
+    writers: int
+    #: The file that now lies at that path is not what they left.
+    has_changed: bool
 
 
 def trace(store: StorePath, run: str | None, name: str | None) -> Lineage:
-    """`name` is a file that an attempt wrote, or names a task as in `explain`. None stands for the last result."""
-    run_id, writes = resolve_run(store, run), WriteIndex(read(store, columns=WriteIndex.COLUMNS))
-    write = writes.latest(name, run and run_id) if name else None
-    if write:
-        run_id = write.run_id
-    elif name is not None:
-        run_id = _run_with_task(store, run, name)
-    graph = _AttemptGraph(store, run_id, writes)
-    is_meant = Labels.of(graph.table["run_id"]).is_in(run_id)
-    if name is not None:
-        is_meant &= named(graph.table, write.attempt_id if write else name)
+    """`name` is a file or folder that attempts wrote, or a task as in `explain`. None stands for the last result."""
+    index = WriteIndex(read(store, columns=WriteIndex.COLUMNS))
+    run_id, file, writes = _look_up(store, run, name, index)
+    graph = AttemptGraph(store, [write.run_id for write in writes] or [run_id], index, _COLUMNS)
+    table = graph.table
+    if writes:
+        is_meant = pc.is_in(table["attempt_id"], pa.array([write.attempt_id for write in writes])).to_numpy()
+    else:
+        is_meant = Labels.of(table["run_id"]).is_in(run_id) & (name is None or named(table, name))
     if not is_meant.any():
         raise InputError(f"run {run_id} has no attempts")
     candidates = np.flatnonzero(is_meant)
-    is_ok = Labels.of(graph.table["status"]).is_in("ok")[candidates]
-    result = int(candidates[np.lexsort((np.nan_to_num(floats(graph.table["ended_at"])[candidates]), is_ok))[-1]])
+    is_ok = Labels.of(table["status"]).is_in("ok")[candidates]
+    result = int(candidates[np.lexsort((np.nan_to_num(floats(table["ended_at"])[candidates]), is_ok))[-1]])
 
-    depths = dijkstra(graph.links, indices=result, unweighted=True)
+    depths, sources = graph.depths_from(candidates if writes else np.array([result]))
     is_ancestor = np.isfinite(depths)
-    ancestors = np.argsort(depths, kind="stable")[: is_ancestor.sum()]
-    attempts = graph.rows(ancestors[:MAX_ATTEMPTS])
-    steps = _steps(graph.table, ancestors, depths[ancestors].astype(int))
-    index = RunIndex(store)
+    ancestors = np.lexsort((np.arange(len(table)) != result, depths))[: is_ancestor.sum()]
+    attempts = _rows(graph, ancestors[:MAX_ATTEMPTS])
+    steps = _steps(table, ancestors, depths[ancestors].astype(int))
+    runs = RunIndex(store)
     return Lineage(
         result=attempts[0],
-        candidates=len(pc.unique(graph.table["key"].take(candidates))) if name else 1,
-        file=write.file if write else None,
+        candidates=len(pc.unique(table["key"].take(candidates))) if name and not writes else 1,
+        file=file,
         steps=steps,
-        inputs=sorted({file for row, file in graph.inputs if is_ancestor[row]}, key=lambda file: file.path),
-        runs=[index.info(run_id) for run_id in dict.fromkeys(step.run_id for step in steps)],
+        inputs=sorted({source.file for source in sources if source.is_input}, key=lambda each: (each.path, str(each))),
+        runs=[runs.info(run_id) for run_id in dict.fromkeys(step.run_id for step in steps)],
         attempt_count=len(ancestors),
         attempts=attempts,
         missing_attempts=int(is_ancestor[graph.missing].sum()),
+        writers=len(candidates) if writes else 0,
+        has_changed=file is not None and file.path == writes[-1].file.path and has_changed_since(writes),
     )
+
+
+def _look_up(
+    store: StorePath, run: str | None, name: str | None, index: WriteIndex
+) -> tuple[str, FileVersion | None, list[FileUse]]:
+    """A file comes before a task of that name, and that before a folder."""
+    run_id = resolve_run(store, run)
+    if name is None:
+        return run_id, None, []
+    if name and (writes := index.of_file(name, run and run_id)):
+        return run_id, joined(writes), writes
+    try:
+        return _run_with_task(store, run, name), None, []
+    except InputError:
+        if not (name and (found := index.in_folder(name, run and run_id))):
+            raise
+    folder, writes = found
+    return run_id, FileVersion(folder, None, joined(writes).mtime), writes
 
 
 def _run_with_task(store: StorePath, run: str | None, name: str) -> str:
@@ -103,56 +124,21 @@ def _run_with_task(store: StorePath, run: str | None, name: str) -> str:
     except InputError:
         where = f"the store {store}" if run is None else f"run {resolve_run(store, run)}"
         files = files_in(read(store, columns=["input_files"])["input_files"])
-        if any(f"/{file.path}".endswith("/" + as_stored(name).removeprefix("./")) for _, file in files):
+        if any(f"/{file.path}".endswith("/" + as_stored(name).removeprefix("./").strip("/")) for _, file in files):
             raise InputError(f"{name!r} was read, but no attempt that succeeded in {where} wrote it") from None
         raise InputError(f"{where} has no output file, attempt, key or function like {name!r}") from None
 
 
-class _AttemptGraph:
-    """The attempts of a run and of the runs whose files it read, each linked to those it was made from."""
-
-    def __init__(self, store: StorePath, run_id: str, writes: WriteIndex) -> None:
-        #: Files that no recorded attempt wrote, each with the row that read it.
-        self.inputs: list[tuple[int, FileVersion]] = []
-        tables: list[pa.Table] = []
-        readers, writer_ids, run_ids = [], [], [run_id]
-        for next_run_id in run_ids:  # grows as files lead to earlier runs
-            offset = sum(map(len, tables))
-            tables.append(table := RecordedRun(store, next_run_id).read("attempts", _COLUMNS))
-            started_s = floats(table["started_at"])
-            for row, file in files_in(table["input_files"]):
-                if write := writes.source_of(file, started_s[row]):
-                    readers.append(offset + row)
-                    writer_ids.append(write.attempt_id)
-                    if write.run_id not in run_ids:
-                        run_ids.append(write.run_id)
-                else:
-                    self.inputs.append((offset + row, file))
-        self.table = pa.concat_tables(tables)
-
-        size, dependencies = len(self.table), self.table["dependencies"]
-        counts = np.nan_to_num(floats(pc.list_value_length(dependencies))).astype(int)
-        users = np.concatenate([np.repeat(np.arange(size), counts), np.array(readers, dtype=int)])
-        ids = pa.chunked_array([*pc.list_flatten(dependencies).chunks, pa.array(writer_ids, pa.string())])
-        sources = floats(pc.index_in(ids, value_set=self.table["attempt_id"].combine_chunks()))
-        is_found = ~np.isnan(sources)
-        #: A row for each of its dependencies that has no record.
-        self.missing: Positions = users[~is_found]
-        ends = (users[is_found].astype(np.int32), sources[is_found].astype(np.int32))
-        self.links = csr_array((np.ones(is_found.sum()), ends), shape=(size, size))
-
-    def rows(self, positions: Positions) -> list[Row]:
-        rows: list[Row] = self.table.drop_columns(["dependencies"]).take(positions).to_pylist()
-        ids, links = self.table["attempt_id"].combine_chunks(), self.links
-        for position, row in zip(positions.tolist(), rows, strict=True):
-            sources = links.indices[links.indptr[position] : links.indptr[position + 1]]
-            row.update(
-                function=row["function"] or UNNAMED,
-                features=json_object(row["features"]),
-                extra=json_object(row["extra"]),
-                made_from=ids.take(sources).to_pylist(),
-            )
-        return rows
+def _rows(graph: AttemptGraph, positions: Positions) -> list[Row]:
+    rows: list[Row] = graph.table.drop_columns(["dependencies"]).take(positions).to_pylist()
+    for position, row in zip(positions.tolist(), rows, strict=True):
+        row.update(
+            function=row["function"] or UNNAMED,
+            features=json_object(row["features"]),
+            extra=json_object(row["extra"]),
+            made_from=graph.made_from(position, MAX_ATTEMPTS),
+        )
+    return rows
 
 
 def _steps(table: pa.Table, ancestors: Positions, depths: Positions) -> list[LineageStep]:

@@ -28,10 +28,12 @@ def main(result: str | None, store: str, run: str | None, as_json: bool) -> None
 
     \b
         gpuflow lineage results/image.npy
+        gpuflow lineage anomalies.zarr
         gpuflow lineage denoise
 
-    RESULT is the path of a file that a task wrote, or its end; or a key or part of one, a function or an attempt's id.
-    Without it, the run's last result is traced. Files lead on into the earlier runs that wrote them.
+    RESULT is the path or URL of a file, dataset or folder that tasks wrote, or its end; or a key or part of one, a
+    function or an attempt's id. Without it, the run's last result is traced.
+    Files lead on into the earlier runs that wrote them.
     """
     found = trace(store, run, result)
     if as_json:
@@ -63,13 +65,19 @@ def main(result: str | None, store: str, run: str | None, as_json: bool) -> None
 def _print_result(found: Lineage) -> None:
     attempt = found.result
     if file := found.file:
-        print_line(f"File {file.path} ({format_size(file.size)}, modified {when(file.mtime)}) was written by:")
+        facts = [file.size is not None and format_size(file.size), file.mtime and f"modified {when(file.mtime)}"]
+        known = ", ".join(fact for fact in facts if fact)
+        writers = f" {found.writers:,} tasks. The last of them" if found.writers > 1 else ""
+        print_line(f"File {file.path}{known and f' ({known})'} was written by{writers}:")
     elif found.candidates > 1:
         print_line(f"{found.candidates:,} tasks match. The last of them:")
     print_line(f"Task {attempt['key'] or attempt['attempt_id']}, of {attempt['function']}")
     ended = f" at {when(attempt['ended_at'])}" if attempt["ended_at"] else ""
-    earlier = counted(found.attempt_count - 1, "earlier attempt")
-    print_line(f"It {status_words(attempt['status'])}{ended}, and its records lead back to {earlier}.")
+    earlier = counted(found.attempt_count - max(found.writers, 1), "earlier attempt")
+    whose = "their" if found.writers > 1 else "its"
+    print_line(f"It {status_words(attempt['status'])}{ended}, and {whose} records lead back to {earlier}.")
+    if found.has_changed:
+        print_line("The file has been changed since, by something that is not in these records.")
     if found.missing_attempts:
         print_line(f"The trail is incomplete: the store lacks {counted(found.missing_attempts, 'record')} on the way.")
     print_line()

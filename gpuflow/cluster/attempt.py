@@ -17,6 +17,7 @@ from typing import Any
 
 from distributed import Reschedule
 
+from gpuflow.access import AccessLog, digests_of, report_of
 from gpuflow.cluster.compat.spill import loaded
 from gpuflow.cluster.protocol import Blocked, GrantLease, Outcome
 from gpuflow.devices import (
@@ -33,10 +34,6 @@ from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
 from gpuflow.tasks import redact_error, redact_text, stat_files
 
-#: File systems round modification times down.
-_MTIME_SLACK_S = 2.0
-#: Linux's limit, so longer text is no path.
-_LONGEST_PATH = 4096
 #: In characters. An error may quote a whole table.
 _LONGEST_ERROR = 2000
 #: A shorter task's processor time is not worth a record.
@@ -151,8 +148,7 @@ class Attempt:
         self.cpu_clock = _cpu_clock_of(self.thread_id) if _cpu_clock_of else None
         if self.backend == "cuda" and self.terms.external and self.device_ids:
             self._backend.release_caches(Effort.POOLS)  # another process cannot use what this one has cached
-        if self.terms.paths:
-            self.input_files = stat_files(self.terms.paths)
+        accesses = self._begin_files()
         _thread.attempt = self
         self.started_at, cpu_before_s, queued_before_s = time.time(), time.thread_time(), _queued_s()
         try:
@@ -161,6 +157,7 @@ class Attempt:
             result = self.meter.run(lambda: self._run_spec(data))
         except BaseException as error:
             self.ended_at = self._end()
+            self._end_files(accesses)
             self._judge(error)
             self.error_text = redact_error(self.error_text or "", self._run_spec, data)
             if self.restart_reason is None or self.terms.is_retried_by_owner:
@@ -174,9 +171,9 @@ class Attempt:
                     self.extra["cpu_s"] = round(time.thread_time() - cpu_before_s, 4)
                     if queued_s := _queued_s() - queued_before_s:
                         self.extra["cpu_wait_s"] = round(queued_s, 4)
-                if not self.terms.external and (self.terms.paths or isinstance(result, str | os.PathLike)):
-                    self._find_outputs(result)
+                self._end_files(accesses, result)
                 return result
+            self._end_files(accesses)
             del result
         finally:
             _thread.attempt = None
@@ -219,20 +216,22 @@ class Attempt:
                 _clear_frames(seen)
                 seen = seen.__cause__ or seen.__context__
 
-    def _find_outputs(self, result: object) -> None:
-        """A file that the task was given or returns is an output if it changed meanwhile."""
-        assert self.started_at is not None
-        before = self.input_files or []
-        written = [file for file in stat_files(self.terms.paths) if file not in before]
-        created = {file["path"] for file in written} - {file["path"] for file in before}
-        if places := [place for place, path in enumerate(self.terms.paths) if os.path.abspath(path) in created]:
-            self.extra["output_paths"] = places
-        path = os.fsdecode(result) if isinstance(result, str | os.PathLike) else ""
-        if len(path) < _LONGEST_PATH and ("/" in path or "." in path) and path not in self.terms.paths:
-            fresh = (file for file in stat_files([path]) if file["mtime"] >= self.started_at - _MTIME_SLACK_S)
-            written += [file for file in fresh if file not in before and file not in written]
-        self.output_files = written or None
-        self.input_files = [file for file in before if all(file["path"] != new["path"] for new in written)] or None
+    def _begin_files(self) -> AccessLog | None:
+        """A Python task is watched. A program's files are those that it declares."""
+        if not self.terms.external:
+            return AccessLog.begin(self.terms.paths)
+        self.input_files = stat_files(self.terms.paths) or None
+        if self.terms.is_retried_by_owner and self.input_files:
+            self.extra["input_details"] = digests_of(self.input_files)
+        return None
+
+    def _end_files(self, accesses: AccessLog | None, result: object = None) -> None:
+        if accesses:
+            report = report_of(accesses, result)
+            self.input_files, self.output_files = report.input_files, report.output_files
+            self.extra.update(report.extra)
+        elif self.terms.is_retried_by_owner and self.output_files:
+            self.extra["output_details"] = digests_of(self.output_files)
 
     def _wait_for_room(self, wanted_bytes: int) -> LimitAction:
         with self._lock:

@@ -13,6 +13,7 @@ import psutil
 from distributed import Worker, WorkerPlugin
 
 import gpuflow
+from gpuflow.access import watching
 from gpuflow.cluster import attempt as attempts
 from gpuflow.cluster import compat, protocol
 from gpuflow.cluster.activity import Watch
@@ -141,6 +142,7 @@ class Agent:
             warn=self._warn,
         )
         undo.callback(self._stored.close)
+        undo.enter_context(watching())
         self._hook = ExecutionHook(worker, self._execute)
         undo.callback(self._hook.remove)
         compat.listen(worker, self._receive)

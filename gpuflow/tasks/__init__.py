@@ -1,7 +1,7 @@
 """What a task is, before it runs: its kind, its features and the user's hints."""
 
 from gpuflow.tasks.description import Description, describe, redact_error
-from gpuflow.tasks.files import stat_files, with_file_features
+from gpuflow.tasks.files import digest_of, stat_files, stored_path, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
 from gpuflow.tasks.kinds import Kind
@@ -16,6 +16,7 @@ __all__ = [
     "ValueSummary",
     "check_graph_api",
     "describe",
+    "digest_of",
     "name_of",
     "noting_origins",
     "redact_argv",
@@ -24,6 +25,7 @@ __all__ = [
     "redact_text",
     "secrets_in",
     "stat_files",
+    "stored_path",
     "summarize",
     "task",
     "with_file_features",

@@ -1,14 +1,19 @@
-"""The sizes of the files that a task names. This is I/O: keep it off the scheduler's loop."""
+"""The sizes and digests of the files that a task names. This is I/O: keep it off the scheduler's loop."""
 
+import hashlib
+import io
 import os
 import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from gpuflow.records import Features, Row
+from gpuflow.tasks.redaction import redact_text
 
 #: A folder with more entries has an unknown size, since a task waits while its folders are walked.
 MAX_FOLDER_ENTRIES = 2000
+#: A digest reads so many blocks, spread over the file. That is all of a file of up to 1 MiB.
+_DIGEST_BLOCKS, _BLOCK_BYTES = 16, 2**16
 
 
 def stat_files(paths: Iterable[str | os.PathLike[str]]) -> list[Row]:
@@ -27,9 +32,13 @@ def stat_files(paths: Iterable[str | os.PathLike[str]]) -> list[Row]:
     return list(found.values())
 
 
+def stored_path(path: str) -> str:
+    """Without its secrets. Parquet holds only valid UTF-8, and a file's name need not be."""
+    return redact_text(os.fsencode(path).decode(errors="replace"))
+
+
 def _row(path: str, size: int | None, mtime: float) -> Row:
-    # Parquet holds only valid UTF-8, and a file's name need not be.
-    return {"path": os.fsencode(path).decode(errors="replace"), "size": size, "mtime": mtime}
+    return {"path": stored_path(path), "size": size, "mtime": mtime}
 
 
 def _sum_folder(folder: str, mtime: float) -> tuple[int | None, float]:
@@ -48,6 +57,18 @@ def _sum_folder(folder: str, mtime: float) -> tuple[int | None, float]:
                         status = entry.stat()
                         size, mtime = size + status.st_size, max(mtime, status.st_mtime)
     return size, mtime
+
+
+def digest_of(path: str) -> str | None:
+    """Files with different digests differ. None for a folder, and for what cannot be read."""
+    with suppress(OSError, ValueError), io.FileIO(path) as file:
+        last = max(os.fstat(file.fileno()).st_size - _BLOCK_BYTES, 0)
+        count = min(_DIGEST_BLOCKS - 1, -(-last // _BLOCK_BYTES))
+        digest = hashlib.blake2b(digest_size=8)
+        for block in range(count + 1):
+            digest.update(os.pread(file.fileno(), _BLOCK_BYTES, last * block // max(count, 1)))
+        return digest.hexdigest()
+    return None
 
 
 def with_file_features(features: Features, files: Sequence[Row]) -> Features:

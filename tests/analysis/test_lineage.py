@@ -19,27 +19,56 @@ def test_from_a_file_or_a_result_to_code_inputs_parameters_and_versions(tmp_path
         assert fact in text
 
 
-def write_two_runs(store, read_back):
-    made = attempt("make", "make", 0, 1, input_files=[file("/raw")], output_files=[file("/mid", mtime=1)])
+BY_SNAKEMAKE = {"snakemake_jobid": "1", "output_details": [{"digest": "aa"}]}
+
+
+def write_two_runs(store, read_back, writer=None, reader=None):
+    made = attempt("make", "make", 0, 1, input_files=[file("/raw")], output_files=[file("/mid", mtime=1)], extra=writer)
     write_run(store, "first", [made])
-    used = attempt("use", "use", 500, 501, input_files=[read_back], output_files=[file("/end", mtime=501)])
+    used = attempt(
+        "use", "use", 500, 501, input_files=[read_back], output_files=[file("/end", mtime=501)], extra=reader
+    )
     write_run(store, "second", [used], start=500, end=510)
 
 
-@pytest.mark.parametrize("mtime", [1, 3], ids=["as written", "touched by the workflow manager"])
-def test_files_lead_into_earlier_runs(tmp_path, mtime):
-    write_two_runs(tmp_path, file("/mid", mtime=mtime))
+@pytest.mark.parametrize(
+    "how",
+    [
+        [file("/mid", mtime=1)],
+        [file("/mid", mtime=3), BY_SNAKEMAKE],
+        [file("/mid", mtime=3), BY_SNAKEMAKE, {"input_details": [{"digest": "aa"}]}],
+        [file("/mid/inside/a.txt", size=1, mtime=0.5)],
+    ],
+    ids=["as written", "touched by Snakemake", "touched, and with the same contents", "in a folder that was written"],
+)
+def test_files_lead_into_earlier_runs(tmp_path, how):
+    write_two_runs(tmp_path, *how)
     found = answer(tmp_path, "lineage", "end")
     assert steps(found) == [(0, "use", 1), (1, "make", 1)]
     assert [run["run_id"] for run in found["runs"]] == ["second", "first"]
     assert [each["path"] for each in found["inputs"]] == ["/raw"]
 
 
-@pytest.mark.parametrize("changed", [file("/mid", mtime=400), file("/mid", size=7, mtime=1)])
-def test_a_file_that_was_changed_since_is_an_input_of_its_own(tmp_path, changed):
-    write_two_runs(tmp_path, changed)
+@pytest.mark.parametrize(
+    "how",
+    [
+        [file("/mid", mtime=3)],
+        [file("/mid", size=7, mtime=1)],
+        [file("/mid", mtime=400), BY_SNAKEMAKE],
+        [file("/mid", mtime=3), BY_SNAKEMAKE, {"input_details": [{"digest": "bb"}]}],
+        [file("/mid/added.txt", mtime=3)],
+    ],
+)
+def test_a_file_that_was_changed_since_is_an_input_of_its_own(tmp_path, how):
+    write_two_runs(tmp_path, *how)
     found = answer(tmp_path, "lineage", "end")
-    assert (steps(found), found["inputs"][0]["path"]) == ([(0, "use", 1)], "/mid")
+    assert (steps(found), found["inputs"][0]["path"]) == ([(0, "use", 1)], how[0]["path"])
+
+
+def test_a_file_servers_clock_may_differ_from_the_workers(tmp_path):
+    write_run(tmp_path, "first", [attempt("make", "make", output_files=[file("/mid", mtime=300)], extra=BY_SNAKEMAKE)])
+    write_run(tmp_path, "second", [attempt("use", "use", 5, 6, input_files=[file("/mid", mtime=302)])], start=5)
+    assert steps(answer(tmp_path, "lineage", "use")) == [(0, "use", 1), (1, "make", 1)]
 
 
 def test_the_latest_write_stands_unless_a_run_is_named(tmp_path):

@@ -20,11 +20,12 @@ import pyarrow.compute as pc
 from rocrate.model import ContextEntity
 from rocrate.rocrate import ROCrate
 
-from gpuflow.analysis.exports import DESCRIBED_COLUMNS, FIGURES, name_for
+from gpuflow.analysis.exports import FIGURES, name_for
 from gpuflow.analysis.exports.destination import as_write_error, replacing, staged
+from gpuflow.analysis.exports.history import RunHistory
 from gpuflow.analysis.exports.spreadsheet import write_csv
 from gpuflow.analysis.loader import RecordedRun
-from gpuflow.analysis.provenance import FileVersion, WriteIndex, files_of
+from gpuflow.analysis.provenance import FileVersion
 from gpuflow.errors import InputError
 from gpuflow.records import ORDERLY_OUTCOMES, SCHEMAS, Row, command_line, known_members
 
@@ -69,8 +70,7 @@ def _write_files(run: RecordedRun, folder: Path) -> None:
 class _CrateBuilder:
     def __init__(self, run: RecordedRun) -> None:
         self._run = run
-        self._attempts = run.read("attempts", DESCRIBED_COLUMNS)
-        self._writes = WriteIndex(self._attempts)
+        self._history = RunHistory(run)
         self._crate = crate = ROCrate(version="1.1")  # on which this version of the profile is based
         crate.name = f"gpuflow run {run.row['name'] or run.run_id}"
         crate.license = "No licence is stated. Ask whoever made this run."
@@ -83,12 +83,17 @@ class _CrateBuilder:
         self._crate.add_file(path, properties=properties | {"contentSize": str(path.stat().st_size)})
 
     def add_actions(self) -> None:
-        count, attempts = len(self._attempts), _most_telling(self._attempts).to_pylist()
+        history = self._history
+        count, attempts = history.own_count, _most_telling(history.attempts).to_pylist()
         self._crate.description = f"The provenance of run {self._run.run_id}, with {count:,} attempts at tasks."
-        if len(attempts) < count:
-            self._crate.description += f" {len(attempts):,} are described as actions, and attempts.csv has all."
+        if (described := sum(each["run_id"] == self._run.run_id for each in attempts)) < count:
+            self._crate.description += f" {described:,} are described as actions, and attempts.csv has all."
+        if earlier := len(history.attempts) - count:
+            self._crate.description += f" Its files lead back to {earlier:,} attempts of earlier runs"
+            self._crate.description += f", of which {len(attempts) - described:,} are described."
         results = {each["attempt_id"]: self._result(each) for each in attempts if each["status"] == "ok"}
-        actions = [self._run_action(), *(self._attempt_action(attempt, results) for attempt in attempts)]
+        actions = [self._run_action(run) for run in (self._run, *history.earlier_runs)]
+        actions += [self._attempt_action(attempt, results) for attempt in attempts]
         self._crate.root_dataset["mentions"] = actions
 
     def metadata(self) -> dict[str, Any]:
@@ -99,23 +104,23 @@ class _CrateBuilder:
         used = {name for entity in graph for name in (*entity, entity["@type"])}
         return {"@context": {name: terms[name] for name in sorted(used & terms.keys())}, "@graph": graph}
 
-    def _run_action(self) -> ContextEntity:
-        row, (ended_at, outcome) = self._run.row, self._run.end
+    def _run_action(self, run: RecordedRun) -> ContextEntity:
+        row, (ended_at, outcome), is_own = run.row, run.end, run is self._run
         script = self._add(
-            "#script",
+            "#script" if is_own else f"#script-{name_for(run.run_id)}",
             "SoftwareApplication",
             name=known_members(row["extra"]).get("script") or row["name"] or "unknown",
             version=row["git_commit"] or row["script_hash"],
             sha256=row["script_hash"],
             softwareRequirements=[
-                self._add(f"#software-{name_for(name)}", "SoftwareApplication", name=name, version=str(version))
-                for name, version in known_members(row["versions"]).items()
+                self._add(f"#software-{name_for(name, each)}", "SoftwareApplication", name=name, version=str(each))
+                for name, each in known_members(row["versions"]).items()
             ],
         )
         return self._add(
-            f"#run-{name_for(self._run.run_id)}",
+            f"#run-{name_for(run.run_id)}",
             "CreateAction",
-            name=f"Run {self._run.run_id}",
+            name=f"Run {run.run_id}",
             description=command_line(row["command"]),
             instrument=script,
             startTime=_time(row["started_at"]),
@@ -124,7 +129,7 @@ class _CrateBuilder:
             error=None if outcome in ORDERLY_OUTCOMES else outcome,
             object=self._values(known_members(row["settings"]).items()),
             environment=self._values(known_members(row["environment"]).items()),
-            result=list(self._crate.data_entities),
+            result=list(self._crate.data_entities) if is_own else None,
         )
 
     def _attempt_action(self, attempt: Row, results: dict[str, ContextEntity]) -> ContextEntity:
@@ -132,6 +137,8 @@ class _CrateBuilder:
         tool = f"#code-{name_for(attempt['function'], attempt['code_hash'])}"
         dependencies = [results[each] for each in attempt["dependencies"] or () if each in results]
         parameters = self._values(known_members(attempt["features"]).items())
+        inputs = self._history.inputs.get(attempt["attempt_id"], ())
+        outputs = self._history.outputs.get(attempt["attempt_id"], ())
         return self._add(
             f"#attempt-{name_for(attempt['attempt_id'])}",
             "CreateAction",
@@ -143,8 +150,8 @@ class _CrateBuilder:
             endTime=_time(attempt["ended_at"]),
             actionStatus=attempt["status"] and {"@id": _COMPLETED if is_ok else _FAILED},
             error=None if is_ok else attempt["error"] or attempt["status"],
-            object=[*dependencies, *map(self._file, self._writes.inputs_of(attempt)), *parameters],
-            result=[*([self._result(attempt)] if is_ok else []), *map(self._file, files_of(attempt, "output_files"))],
+            object=[*dependencies, *map(self._file, inputs), *parameters],
+            result=[*([self._result(attempt)] if is_ok else []), *map(self._file, outputs)],
             additionalProperty=self._values((name, attempt[name]) for name in ("device_id", *FIGURES)),
         )
 
@@ -153,8 +160,13 @@ class _CrateBuilder:
         return self._add(f"#result-{name_for(attempt['attempt_id'])}", "CreativeWork", name=name, contentSize=size)
 
     def _file(self, file: FileVersion) -> ContextEntity:
-        facts = {"name": file.path, "contentSize": _text(file.size), "dateModified": _time(file.mtime)}
-        return self._add(f"#file-{name_for(file.path, file.size, file.mtime)}", "CreativeWork", **facts)
+        identifier = f"#file-{name_for(file.path, file.size, file.mtime)}"
+        if (entity := self._crate.get(identifier)) is None:
+            facts = {"name": file.path, "contentSize": _text(file.size), "dateModified": _time(file.mtime)}
+            entity = self._add(identifier, "CreativeWork", **facts)
+            if origins := self._history.origins.get(file):
+                entity["isBasedOn"] = list(map(self._file, origins))
+        return entity
 
     def _values(self, pairs: Iterable[tuple[str, object]]) -> list[ContextEntity]:
         return [

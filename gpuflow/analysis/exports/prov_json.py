@@ -1,7 +1,8 @@
 """A run as W3C PROV-JSON.
 
-An attempt is an activity. Results, files and code are entities, and workers and devices are agents. `prov` needs
-kilobytes for each record, so the attempts go through it in batches, whose JSON is joined section by section.
+An attempt is an activity, and so is each of an earlier run that the run's files lead back to.
+Results, files and code are entities, and workers and devices are agents. `prov` needs kilobytes for each record,
+so the attempts go through it in batches, whose JSON is joined section by section.
 """
 
 import json
@@ -15,15 +16,15 @@ from urllib.parse import quote
 
 from prov.model import PROV, ProvDocument
 
-from gpuflow.analysis.exports import DESCRIBED_COLUMNS, FIGURES, name_for
+from gpuflow.analysis.exports import FIGURES, name_for
+from gpuflow.analysis.exports.history import RunHistory
 from gpuflow.analysis.loader import RecordedRun
-from gpuflow.analysis.provenance import FileVersion, WriteIndex, files_of
+from gpuflow.analysis.provenance import FileVersion
 from gpuflow.records import Row, command_line, known_members
 
 TERMS = "urn:gpuflow:terms:"
 #: An attempt makes about ten records, so a batch takes some tens of megabytes.
 BATCH_ROWS = 2000
-_RUN = "run:run"
 _DEVICE_FACTS = ("backend", "uuid", "model", "capacity_bytes", "total_bytes", "driver", "compute_capability", "host")
 
 
@@ -59,13 +60,17 @@ def _lines(records: Mapping[str, Any], batch: int) -> Iterator[str]:
 class _ProvBuilder:
     def __init__(self, run: RecordedRun) -> None:
         self._run = run
-        self._attempts = run.read("attempts", DESCRIBED_COLUMNS)
-        self._writes = WriteIndex(self._attempts)
+        self._history = RunHistory(run)
+        self._attempts = self._history.attempts
+        #: Each run has a namespace, so that its attempts have the same identifiers in every export.
+        self._prefixes = {each.run_id: f"run{number}" for number, each in enumerate(self._history.earlier_runs, 1)}
+        self._prefixes[run.run_id] = "run"
         self._declared: set[str] = set()
         self._document = self._new_document()
 
     def documents(self) -> Iterator[ProvDocument]:
-        self._add_run()
+        for run in (self._run, *self._history.earlier_runs):
+            self._add_run(run)
         yield self._document
         for start in range(0, len(self._attempts), BATCH_ROWS):
             self._document = self._new_document()
@@ -76,43 +81,45 @@ class _ProvBuilder:
     def _new_document(self) -> ProvDocument:
         document = ProvDocument()
         document.add_namespace("gpuflow", TERMS)
-        document.add_namespace("run", f"urn:gpuflow:run:{quote(self._run.run_id, safe='')}:")
+        for run_id, prefix in self._prefixes.items():
+            document.add_namespace(prefix, f"urn:gpuflow:run:{quote(run_id, safe='')}:")
         return document
 
-    def _add_run(self) -> None:
-        document, row = self._document, self._run.row
-        ended_at, outcome = self._run.end
+    def _add_run(self, run: RecordedRun) -> None:
+        document, row, prefix = self._document, run.row, self._prefixes[run.run_id]
+        ended_at, outcome = run.end
         extra = known_members(row["extra"])
         facts = {name: row[name] for name in ("source", "versions", "settings", "environment")}
-        facts.update(run_id=self._run.run_id, command=command_line(row["command"]), outcome=outcome)
-        document.activity(_RUN, row["started_at"], ended_at, self._attributes("Run", row["name"], facts))
+        facts.update(run_id=run.run_id, command=command_line(row["command"]), outcome=outcome)
+        document.activity(f"{prefix}:run", row["started_at"], ended_at, self._attributes("Run", row["name"], facts))
         if row["script_hash"] or row["git_commit"]:
             facts = {"sha256": row["script_hash"], "git_commit": row["git_commit"], "git_dirty": extra.get("git_dirty")}
-            document.entity("run:script", self._attributes("Script", extra.get("script"), facts))
-            document.used(_RUN, "run:script")
-        for device in self._run.read("devices").to_pylist():
+            document.entity(f"{prefix}:script", self._attributes("Script", extra.get("script"), facts))
+            document.used(f"{prefix}:run", f"{prefix}:script")
+        for device in run.read("devices").to_pylist():
             self._agent("Device", device["device_id"], {name: device[name] for name in _DEVICE_FACTS})
 
     def _add_attempt(self, attempt: Row) -> None:
-        document, activity = self._document, _identifier("attempt", attempt["attempt_id"])
+        document, prefix = self._document, self._prefixes[attempt["run_id"]]
+        activity = _identifier(prefix, "attempt", attempt["attempt_id"])
         facts = {name: attempt[name] for name in ("attempt_id", "key", "function", "features", "error", *FIGURES)}
         facts["command"] = command_line(known_members(attempt["extra"]).get("command"))
         attributes = self._attributes("Attempt", attempt["key"], facts)
         document.activity(activity, attempt["started_at"], attempt["ended_at"], attributes)
-        document.wasStartedBy(activity, starter=_RUN)
+        document.wasStartedBy(activity, starter=f"{prefix}:run")
         code = self._code(attempt)
         document.wasAssociatedWith(activity, self._agent("Worker", attempt["worker"], {}), plan=code)
         if device := self._agent("Device", attempt["device_id"], {}):
             document.wasAssociatedWith(activity, device)
         for dependency in filter(None, attempt["dependencies"] or ()):
-            document.used(activity, _identifier("result", dependency))
-        for file in self._writes.inputs_of(attempt):
+            document.used(activity, _identifier(prefix, "result", dependency))
+        for file in self._history.inputs.get(attempt["attempt_id"], ()):
             document.used(activity, self._file(file))
         if attempt["status"] == "ok":
-            result = _identifier("result", attempt["attempt_id"])
+            result = _identifier(prefix, "result", attempt["attempt_id"])
             document.entity(result, self._attributes("Result", attempt["key"], {"bytes": attempt["output_bytes"]}))
             document.wasGeneratedBy(result, activity, attempt["ended_at"])
-        for file in files_of(attempt, "output_files"):
+        for file in self._history.outputs.get(attempt["attempt_id"], ()):
             document.wasGeneratedBy(self._file(file), activity)
 
     def _code(self, attempt: Row) -> str:
@@ -126,6 +133,8 @@ class _ProvBuilder:
         identifier = f"run:file-{name_for(file.path, file.size, file.mtime)}"
         if self._is_new(identifier):
             self._document.entity(identifier, self._attributes("File", file.path, asdict(file)))
+            for origin in self._history.origins.get(file, ()):
+                self._document.wasDerivedFrom(identifier, self._file(origin))
         return identifier
 
     def _agent(self, sort: str, name: str | None, facts: Row) -> str | None:
@@ -147,5 +156,5 @@ class _ProvBuilder:
         return [(name, value) for name, value in pairs if value is not None]
 
 
-def _identifier(sort: str, attempt_id: str | None) -> str:
-    return f"run:{sort}-{quote(str(attempt_id), safe='')}"
+def _identifier(prefix: str, sort: str, attempt_id: str | None) -> str:
+    return f"{prefix}:{sort}-{quote(str(attempt_id), safe='')}"

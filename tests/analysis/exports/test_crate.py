@@ -54,7 +54,7 @@ def test_the_run_s_action_has_its_whole_command_and_how_it_ended(tmp_path, outco
 
 @pytest.mark.parametrize(("mtime", "is_the_same"), [(1, True), (3, True), (500, False)])
 def test_a_file_is_what_an_attempt_wrote_if_it_was_only_touched_as_that_ended(tmp_path, mtime, is_the_same):
-    writer = attempt("a", output_files=[file("/f", mtime=1)])
+    writer = attempt("a", output_files=[file("/f", mtime=1)], extra={"snakemake_jobid": "1"})
     write_run(tmp_path, "r", [writer, attempt("b", start=600, end=601, input_files=[file("/f", mtime=mtime)])])
     words(tmp_path, "export", "-o", tmp_path / "run.zip")
     found = actions(tmp_path / "run.zip")

@@ -49,6 +49,6 @@ def test_batches_join_into_the_same_document(tmp_path, monkeypatch):
 
 
 def test_a_file_that_was_touched_after_it_was_written_still_links_two_jobs(tmp_path):
-    writer = attempt("a", output_files=[file("/mid", mtime=1)])
+    writer = attempt("a", output_files=[file("/mid", mtime=1)], extra={"snakemake_jobid": "1"})
     write_run(tmp_path, "r", [writer, attempt("b", start=3, end=4, input_files=[file("/mid", mtime=2)])])
     assert [entity.label for entity in exported(tmp_path).get_records(ProvEntity)].count("/mid") == 1
