@@ -23,7 +23,7 @@ from gpuflow.tasks.graph import BOOKKEEPING, FRAMEWORK_BOOKKEEPING, Call, chunk_
 from gpuflow.tasks.kinds import Identity, closed_over
 from gpuflow.tasks.redaction import hash_text, is_label, redact_text
 from gpuflow.tasks.secrets import is_secret_name, secrets_in
-from gpuflow.tasks.summaries import MAX_TEXT_LENGTH, StandIn, ValueSummary, summarize
+from gpuflow.tasks.summaries import MAX_TEXT_LENGTH, StandIn, ValueSummary, is_lazy, summarize
 
 #: Each is stored with every attempt, and is a column of its kind's model.
 MAX_FEATURES = 48
@@ -45,6 +45,10 @@ _MAX_MAGNITUDE = 1e40
 
 #: A framework's keys and tokens name tasks.
 _FRAMEWORK_NAMES = FRAMEWORK_BOOKKEEPING | {"key"}
+
+#: Dask's functions that move one chunk out of or into an array that lies elsewhere, each with the parameter for that.
+_CHUNK_READERS = dict.fromkeys(("getter", "getter_inline", "getter_nofancy"), "a")
+_CHUNK_MOVERS = _CHUNK_READERS | {"load_store_chunk": "out"}
 
 _PATH = re.compile(r"(?:[/~]|\.\.?/).*\w.*|.*\w\.[A-Za-z]\w{0,7}/?")
 #: How Python gives the bytes of a file's name that are not UTF-8.
@@ -72,7 +76,7 @@ class Collector:
         self.paths: dict[str, None] = {}
         self.secrets: tuple[str, ...] = ()
         self.functions: list[Any] = []
-        #: By `id`, as a fused task may use one array in several calls.
+        #: What the task takes in beyond the sizes of its dependencies. By `id`, as several calls may use one array.
         self.literal_bytes: dict[int, int] = {}
         self.items_left = _MAX_ITEMS
         self.in_framework = False
@@ -101,6 +105,23 @@ class Collector:
             arguments = _fields_of(function) | arguments
         self._add_secrets(call, arguments)
         self.add_fields(prefix, arguments.items(), 0)
+        if self.in_framework and (parameter := _CHUNK_MOVERS.get(identity.name)):
+            index = arguments.get("b") if identity.name in _CHUNK_READERS else None
+            self._count_chunk_alone(arguments.get(parameter), index, prefix)
+
+    def _count_chunk_alone(self, array: Any, index: Any, prefix: str) -> None:
+        """Of an array that is read or written chunk by chunk, the input is the chunk that is read."""
+        summary = array.summary if type(array) is StandIn else summarize(array)
+        if summary is None or summary[1] is None or summary[3] is None:
+            return
+        if type(array) is StandIn:
+            self.literal_bytes[id(summary)] = -summary[0]
+        else:
+            self.literal_bytes.pop(id(array), None)
+        if type(index) is tuple:
+            chunk_bytes = math.prod(_shape_of_selection(index, summary[1])) * summary[3]
+            self.literal_bytes[-1] = self.literal_bytes.get(-1, 0) + chunk_bytes  # under no object's id
+            self._add_number(prefix + "b.bytes", chunk_bytes)
 
     def _add_secrets(self, call: Call, arguments: Mapping[str, Any]) -> None:
         ignored = _FRAMEWORK_NAMES if self.in_framework else BOOKKEEPING
@@ -218,8 +239,8 @@ class Collector:
             self._add_record(name, value, depth)
         elif not isinstance(value, tuple) and (summary := summarize(value)) is not None:
             self._add_summary(name, summary)
-            # An array with `chunks` (Zarr, HDF5) is a handle to data elsewhere.
-            if summary[4] is None and not hasattr(type(value), "chunks"):
+            # An array with `chunks` (Zarr, HDF5) is a handle to data elsewhere, as is a lazy one that Dask passes on.
+            if summary[4] is None and not (hasattr(type(value), "chunks") or (self.in_framework and is_lazy(value))):
                 self.literal_bytes[id(value)] = summary[0]
         elif isinstance(value, numbers.Real):
             self._add_number(name, float(value))

@@ -54,12 +54,19 @@ def _summarize_array(array: Any, nbytes: int | None) -> ValueSummary:
     # An array's own figure comes first: temporaries follow its full size, even if it is a broadcast view.
     if hasattr(cls, "nbytes") and dtype != "object":
         nbytes = array.nbytes
+    elif itemsize and dtype != "object" and is_lazy(array):
+        nbytes = math.prod(shape) * itemsize
     elif nbytes is None:
         nbytes = sizeof(array)
     scalar = None
     if not shape and isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biuf":
         scalar = float(array) if array.dtype.kind == "f" else int(array)
     return int(nbytes), shape, dtype, itemsize, scalar
+
+
+def is_lazy(array: Any) -> bool:
+    """Whether it holds no data until NumPy asks for them, as xarray's chunks do. A sparse matrix cannot be asked."""
+    return hasattr(type(array), "__array__") and not hasattr(type(array), "nbytes") and hasattr(type(array), "dtype")
 
 
 @lru_cache(maxsize=256)

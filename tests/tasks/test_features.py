@@ -260,3 +260,18 @@ def test_describing_keeps_no_data_alive():
 )
 def test_summaries(value, expected):
     assert summarize(value) == expected
+
+
+def test_a_lazy_chunk_has_the_size_of_its_data_and_a_sparse_matrix_does_not(tmp_path):
+    import scipy.sparse
+    import xarray as xr
+    from xarray.core.indexing import ImplicitToExplicitIndexingAdapter
+
+    xr.Dataset({"t": (("y", "x"), np.ones((6, 1000)))}).to_netcdf(tmp_path / "a.nc", engine="scipy")
+    with xr.open_dataset(tmp_path / "a.nc", engine="scipy") as opened:
+        whole = ImplicitToExplicitIndexingAdapter(opened.t.variable._data)
+        assert summarize(whole[:2], 48)[0] == 16_000
+        for source, inputs in [(whole, {}), (TaskRef("whole"), {"whole": summarize(whole, 48)})]:
+            features = describe(Task("t", da.core.getter, source, (slice(0, 2), slice(None))), inputs).features
+            assert features["input_bytes"] == 16_000
+    assert summarize(scipy.sparse.eye_array(10_000, format="csr"))[0] < 10**6
