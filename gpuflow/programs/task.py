@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -58,10 +58,7 @@ class CommandFailed(GpuflowError, subprocess.CalledProcessError):
         how = f"exited with code {self.returncode}"
         if self.returncode < 0:
             how += f" ({signal.strsignal(-self.returncode)})"
-        last_words = redact_text(self.stderr.strip() or self.output.strip())
-        if len(last_words) > _QUOTED_CHARACTERS:
-            # From a whole word on: the end of a secret would not be known for one.
-            last_words = last_words[-_QUOTED_CHARACTERS:].split(maxsplit=1)[-1]
+        last_words = _last_words(self.stderr.strip() or self.output)
         return f"{os.path.basename(self.cmd[0])} {how}" + (f": {last_words}" if last_words else "")
 
 
@@ -123,7 +120,10 @@ class Program:
             if ending.exit_code and not ending.stopped:
                 # A kill by the kernel is for want of RAM, which is the device's memory on `host` alone.
                 kernel_killed = attempt.backend == "host" and kernel_oom_kills() > oom_kills_before
-                evidence = self._evidence(stdout, stderr)
+                logs = dict(self._ends_of_logs())
+                if logs:
+                    attempt.extra["logs"] = {path: _last_words(self._as_written(text)) for path, text in logs.items()}
+                evidence = self._evidence(stdout.text, stderr.text, *logs.values())
                 may_be_crowded_out = attempt.backend == "cuda" and attempt.lost_room_to_sharing()
                 attempt.refused_by_device = _ran_out_of_memory(ending, evidence, kernel_killed, may_be_crowded_out)
         if was_cancelled and ending.stopped:
@@ -163,16 +163,23 @@ class Program:
             text = text.replace(code.expanded, code.written)
         return text
 
-    def _evidence(self, *streams: Output) -> str:
-        texts = [stream.text[-_EVIDENCE_CHARACTERS:] for stream in streams]
+    def _ends_of_logs(self) -> Iterator[tuple[str, str]]:
         for log in filter(os.path.isfile, self.logs):
             with suppress(OSError), open(log, "rb") as file:
                 file.seek(max(os.path.getsize(log) - _EVIDENCE_CHARACTERS, 0))
-                texts.append(file.read(_EVIDENCE_CHARACTERS).decode(errors="replace"))
-        evidence = "\n".join(texts)
+                yield log, file.read(_EVIDENCE_CHARACTERS).decode(errors="replace")
+
+    def _evidence(self, *texts: str) -> str:
+        evidence = "\n".join(text[-_EVIDENCE_CHARACTERS:] for text in texts)
         for code in self.quoted_code:
             evidence = evidence.replace(code.expanded, "")
         return evidence
+
+
+def _last_words(text: str) -> str:
+    text = redact_text(text.strip())
+    # From a whole word on: the end of a secret would not be known for one.
+    return text[-_QUOTED_CHARACTERS:].split(maxsplit=1)[-1] if len(text) > _QUOTED_CHARACTERS else text
 
 
 def _result_text(stream: Output) -> str:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.analysis.stores import words
 from tests.plugins.snakefiles import attempts, outcomes, run, terminal_of
 from tests.programs import MB
 
@@ -134,6 +135,7 @@ def test_retries_are_snakemakes(folder):
 def test_a_failed_job_keeps_its_log_and_loses_its_output(folder):
     assert "mesh is 42" in terminal_of(folder)
     assert (folder / "broken.log").exists() and not (folder / "broken.txt").exists()
+    assert f"Its log {folder / 'broken.log'} ended: mesh is 42" in words(folder / "store", "explain", "broken")
 
 
 def test_an_impossible_size_is_refused_with_both_figures(folder):
