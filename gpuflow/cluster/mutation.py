@@ -114,21 +114,23 @@ def _are_same(before: list[object], after: list[object]) -> bool:
 
 def _reachable(value: object, stops_at: Callable[[object], bool] = lambda part: False) -> Iterator[object]:
     seen: dict[int, object] = {}
-    pending = deque([value])
+    pending = deque([(value, False)])
     while pending and len(seen) < MAX_OBJECTS:
-        part = pending.popleft()
+        part, is_in_store = pending.popleft()
         if type(part) in PLAIN_TYPES or id(part) in seen or isinstance(part, type | ModuleType):
             continue
         seen[id(part)] = part
         if not stops_at(part):
             yield part
+            # What is written to one, such as a Zarr array in memory, ends up among its private parts.
+            is_in_store |= hasattr(type(part), "__setitem__") and not isinstance(part, (dict, np.ndarray, *_SEQUENCES))
             with suppress(Exception):
-                if not PLAIN_TYPES.issuperset(map(type, contents := _contents(part))):
-                    pending.extend(contents)
+                if not PLAIN_TYPES.issuperset(map(type, contents := _contents(part, with_private=is_in_store))):
+                    pending.extend((each, is_in_store) for each in contents)
 
 
-def _contents(value: Any, *, only_state: bool = False) -> list[object]:
-    """What is copied with it. With `only_state`, less what a library may replace in private as the value is read."""
+def _contents(value: Any, *, only_state: bool = False, with_private: bool = False) -> list[object]:
+    """What is copied with it. With `only_state`, less the parts that a library makes anew as the value is read."""
     kind = type(value)
     if isinstance(value, dict):
         return [*value, *value.values()]
@@ -146,15 +148,16 @@ def _contents(value: Any, *, only_state: bool = False) -> list[object]:
         return [value.func, *value.args, *value.keywords.values()]
     if library_of(kind) in _MACHINERY:
         return [getattr(value, "__self__", None)] if kind is type(len) else []  # such as a list's `append`
-    if library_of(kind) in _LAZY_LIBRARIES:
-        return [] if only_state else list(arrays_in(value))
     is_scripts = kind.__module__ == "__main__"
+    # A library's callable may compile itself when it is first called.
+    if library_of(kind) in _LAZY_LIBRARIES or (callable(value) and not is_scripts):
+        return [] if only_state else list(arrays_in(value))
     names = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     return [
         getattr(value, name)
         for name in dict.fromkeys([*getattr(value, "__dict__", ()), *names])
         if not isinstance(getattr(kind, name, None), functools.cached_property | property)
-        and (is_scripts or not ("cache" in name or (only_state and name.startswith("_"))))
+        and (is_scripts or not ("cache" in name or (name.startswith("_") and not with_private)))
     ]
 
 

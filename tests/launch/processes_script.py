@@ -97,6 +97,11 @@ def reads_random_arrays():
     return int((da.from_array(source, chunks=2) + 0 * rng.random(8, chunks=2)).persist().sum().compute())
 
 
+def reads_through_what_compiles_itself():
+    double = np.vectorize(lambda n: 2 * n, otypes=[int])
+    return delayed(lambda: double([1, 2]).tolist())().compute()
+
+
 def sorts_a_temporary():
     return delayed(sort_in_place)(np.array([2, 1])).compute().tolist()
 

@@ -25,7 +25,7 @@ def test_it_prints_what_it_prints_on_threads(tmp_path, store):
     done = gpuflow_command(*RUN, "--store", store, "--capacity", "80MB", "--quiet", script, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, plain.stdout), done.stderr
     assert "Traceback" not in done.stderr and "Compute Failed" not in done.stderr
-    assert "False" not in plain.stdout and len(plain.stdout.splitlines()) == 13
+    assert "False" not in plain.stdout and len(plain.stdout.splitlines()) == 14
     assert rows(store, "events", event="spill")
     assert rows(store, function="fit")[0]["peak_bytes"] == pytest.approx(5 * MB, rel=0.1)
 
@@ -64,6 +64,7 @@ def test_in_other_processes_a_write_into_its_memory_is_an_error(tmp_path):
         "reads_globals": "2.0",
         "reads_a_frame": "4.0",
         "reads_random_arrays": "28",
+        "reads_through_what_compiles_itself": "[2, 4]",
         "sorts_a_temporary": "[1, 2]",
         "submits": "None",
     }

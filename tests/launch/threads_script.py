@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import sqlite3
 import sys
 import threading
@@ -13,6 +14,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 from dask import delayed
+from dask.diagnostics import Profiler, ProgressBar
 
 MB = 10**6
 TIMEOUT_S = 90
@@ -110,6 +112,12 @@ def sees_no_cluster():
     out = np.zeros(4)
     da.store(da.ones(4, chunks=2), out, compute=False).persist()
     return out.sum(), xr.backends.locks.get_dask_scheduler(), dask.utils.get_default_shuffle_method()
+
+
+def follows_its_progress():
+    with ProgressBar(out=(bar := io.StringIO())), Profiler() as profiler:
+        da.from_array(np.ones(8), chunks=2).sum().compute()
+    return len(profiler.results), "100% Completed" in bar.getvalue()
 
 
 def frees_what_it_drops():

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.config
 import dask.threaded
@@ -22,6 +22,7 @@ from distributed.protocol import dask_deserialize, dask_serialize, to_serialize
 
 from gpuflow.cluster.aliasing import is_held_elsewhere
 from gpuflow.cluster.compat import missing_from, override, require
+from gpuflow.cluster.compat.callbacks import LocalCallbacks
 
 #: `num_workers=N` has each task take an Nth of this, which every N up to 16 divides.
 POOL_RESOURCE = {"num_workers": 720_720}
@@ -105,6 +106,19 @@ class _Carried(Exception):
     error: BaseException
 
 
+class _Caller(NamedTuple):
+    """What a task takes from the computation that it belongs to."""
+
+    #: As the computation knows it.
+    key: Hashable
+    #: It holds `numpy.errstate` and its like.
+    context: contextvars.Context
+    callbacks: LocalCallbacks
+
+
+_NO_CALLER = _Caller(None, contextvars.Context(), LocalCallbacks({}))
+
+
 class ThreadsOnCluster:
     """Dask's threaded scheduler, on the one worker of a `ReferenceClient`'s cluster."""
 
@@ -113,8 +127,8 @@ class ThreadsOnCluster:
         self._client, self._scheduler = client, cluster.scheduler
         (self._worker,) = cluster.workers.values()
         self._lock = threading.Lock()
-        #: By each key of the computations under way, its caller's context, which holds `numpy.errstate` and its like.
-        self._contexts: dict[Hashable, contextvars.Context] = {}
+        #: By each key of the computations under way.
+        self._callers: dict[Hashable, _Caller] = {}
         self._serials = itertools.count(2)
         #: Those that run tasks, and those that such a thread has started.
         self._task_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -168,7 +182,11 @@ class ThreadsOnCluster:
         wanted = list(flatten([keys]))
         most_at_once = num_workers or dask.config.get("num_workers", None)
         resources = {name: total // most_at_once for name, total in POOL_RESOURCE.items()} if most_at_once else None
-        with self._claiming(tasks_of(graph, wanted)) as (tasks, names):
+        callbacks = LocalCallbacks(given := tasks_of(graph, wanted))
+        with (
+            callbacks.active(wanted, options.get("callbacks")),
+            self._claiming(tasks_of(given, wanted), callbacks) as (tasks, names),
+        ):
             send: Callable[..., Any] = self._client.get
             renamed = [names.get(key, key) for key in wanted]
             # An empty context has no annotations.
@@ -185,28 +203,33 @@ class ThreadsOnCluster:
         return nested_get(keys, dict(zip(wanted, values, strict=True)))
 
     @contextmanager
-    def _claiming(self, tasks: dict[Any, Any]) -> Iterator[tuple[dict[Any, Any], dict[Any, Any]]]:
+    def _claiming(
+        self, tasks: dict[Any, Any], callbacks: LocalCallbacks
+    ) -> Iterator[tuple[dict[Any, Any], dict[Any, Any]]]:
         """Yields the tasks and their new keys. A cluster would reuse another computation's task of the same key."""
-        in_use = (self._contexts, self._scheduler.tasks, self._worker.state.tasks)
+        in_use = (self._callers, self._scheduler.tasks, self._worker.state.tasks)
         with self._lock:
-            if names := {key: key for key in tasks if any(key in keys for keys in in_use)}:
-                serial = next(self._serials)
-                names = {key: _numbered(key, serial) for key in names}
+            serial, context = next(self._serials), contextvars.copy_context()
+            names = {key: _numbered(key, serial) for key in tasks if any(key in keys for keys in in_use)}
+            self._callers.update({names.get(key, key): _Caller(key, context, callbacks) for key in tasks})
+            if names:
                 tasks = {names.get(k, k): task.substitute(names, key=names.get(k, k)) for k, task in tasks.items()}
-            self._contexts.update(dict.fromkeys(tasks, contextvars.copy_context()))
         try:
             yield tasks, names
         finally:
             with self._lock:
                 for key in tasks:
-                    del self._contexts[key]
+                    del self._callers[key]
 
     def _run(self, task: Any, data: dict[Any, Any]) -> object:
         key, own = self._worker.get_current_task(), _own_results[self._worker]
-        for variable, value in self._contexts.get(key, contextvars.Context()).items():
+        caller = self._callers.get(key, _NO_CALLER)
+        for variable, value in caller.context.items():
             variable.set(value)
         try:
+            caller.callbacks.before(caller.key)
             holder = [task(data)]
+            caller.callbacks.after(caller.key, holder[0])
         except BaseException as error:
             if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
                 raise
