@@ -52,7 +52,12 @@ class Findings:
 
 
 def findings(run: RecordedRun, summary: RunSummary, failures: Failures) -> Findings:
-    failed = [*_ending(run), *_failures(run.attempts, failures), *_restarts(run.attempts), *_low_predictions(summary)]
+    failed = [
+        *_ending(run, failures),
+        *_failures(run.attempts, failures),
+        *_restarts(run.attempts),
+        *_low_predictions(summary),
+    ]
     wasted = [
         *_overflows(run.attempts),
         *_idleness(summary),
@@ -67,15 +72,15 @@ def findings(run: RecordedRun, summary: RunSummary, failures: Failures) -> Findi
     )
 
 
-def _ending(run: RecordedRun) -> Iterator[Finding]:
-    if not run.info.is_whole and run.info.state != "running":
+def _ending(run: RecordedRun, failures: Failures) -> Iterator[Finding]:
+    if error := failures.script_error:
+        last_line = shortened(error.strip().rpartition("\n")[2], _LONGEST_QUOTE)
+        yield Finding("The script ended with an error.", quote=last_line, needs_attention=True)
+    elif not run.info.is_whole and run.info.state != "running":
         yield Finding(f"The run did not finish: {state_words(run.info.state)}.", needs_attention=True)
 
 
 def _failures(attempts: Attempts, failures: Failures) -> Iterator[Finding]:
-    if error := failures.script_error:
-        last_line = shortened(error.strip().rpartition("\n")[2], _LONGEST_QUOTE)
-        yield Finding("The script ended with an error.", quote=last_line, needs_attention=True)
     if not failures.causes:
         statuses = attempts.status.counts()
         cancelled = f" {statuses['cancelled']:,} were cancelled." if "cancelled" in statuses else ""

@@ -35,6 +35,8 @@ def state(
             "layout": "",
             "parts": {"status": render("status.html", snapshot=None)},
         }
+    # In the report's order, and not in that of joining or leaving, which would have the charts drawn anew.
+    snapshot = {**snapshot, "devices": sorted(snapshot["devices"], key=lambda d: (len(d["device_id"]), d["device_id"]))}
     devices = snapshot["devices"][:_MOST_CHARTS]
     traces = [_trace(device, samples, now_s, snapshot["elapsed_s"]) for device in devices]
     columns = (
