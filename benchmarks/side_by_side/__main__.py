@@ -20,7 +20,7 @@ import dask
 from benchmarks.harness import output_option, write_results
 from benchmarks.side_by_side.cases import GPU_SCALES, HOST_SCALES
 from benchmarks.side_by_side.contest import Result, contest
-from benchmarks.side_by_side.rig import Rig, Shape
+from benchmarks.side_by_side.rig import WITHOUT_GPUS, Rig, Shape
 from benchmarks.side_by_side.tables import markdown
 from gpuflow.devices import visible_gpus
 from gpuflow.errors import GpuflowError
@@ -81,9 +81,7 @@ def _run_all(
     """Appends as it goes, so that an error or an interruption leaves the finished cases to be shown."""
     shapes = _GPU_SHAPES if gpu_uuid else _HOST_SHAPES
     end = time.monotonic() + (time_limit_s or (_GPU_TIME_LIMIT_S if gpu_uuid else math.inf))
-    # Workers that gpuflow is not attached to choose their array library by the devices that they see.
-    hidden = {} if gpu_uuid else {"distributed.nanny.pre-spawn-environ.CUDA_VISIBLE_DEVICES": ""}
-    with dask.config.set(hidden), Rig(gpu_uuid, shapes) as rig:
+    with dask.config.set({} if gpu_uuid else WITHOUT_GPUS), Rig(gpu_uuid, shapes) as rig:
         for done, name in enumerate(names):
             now = time.monotonic()
             own_scale = scale * (GPU_SCALES if gpu_uuid else HOST_SCALES)[name]

@@ -21,7 +21,7 @@ _ROOM = 1.5
 #: Resident memory also counts Python's objects and libraries' scratch space, which are no part of a host device.
 _ALLOWANCE = 1.1
 _LEAST_CAPACITY_BYTES = 10_000_000
-_WARM_UP_SCALE = 0.05
+WARM_UP_SCALE = 0.05
 
 
 @dataclass
@@ -53,7 +53,7 @@ def contest(
 ) -> Result:
     """Runs one round at least, and no further one that would end after `deadline` on the monotonic clock."""
     case = cases.load(name)
-    rig.warm_up(case.graph(min(scale, _WARM_UP_SCALE), 2, folder / "warm-up"))
+    rig.warm_up(case.graph(min(scale, WARM_UP_SCALE), 2, folder / "warm-up"))
     graph = case.graph(scale, 1, folder / "input")
     threaded = [shape for shape in shapes if shape.processes == 1]
     widest = max(threaded)
@@ -62,9 +62,7 @@ def contest(
     if measured.failure:
         raise ClusterError(f"{name} fails even with one task at a time: {measured.failure}")
     sizes = _exact_sizes(graph, folder / "sizes")
-    capacity_bytes = None
-    if rig.backend == "host" and name not in cases.UNLIMITED_ON_HOST:
-        capacity_bytes = max(int(_ROOM * max(measured.peak_bytes or 0, *sizes.values())), _LEAST_CAPACITY_BYTES)
+    capacity_bytes = host_capacity_bytes(rig, name, graph, measured, folder / "sizes")
     offered_bytes = capacity_bytes or gpuflow.read(folder / "sizes", "devices")["capacity_bytes"][0].as_py()
 
     # The warm store has seen one run with other sizes, never the graph that is timed.
@@ -94,6 +92,13 @@ def contest(
         if 2 * time.monotonic() - started_s > deadline:
             break
     return result
+
+
+def host_capacity_bytes(rig: Rig, name: str, graph: cases.Graph, alone: Outcome, store: Path) -> int | None:
+    """From a run with one task at a time, and its store."""
+    if rig.backend != "host" or name in cases.UNLIMITED_ON_HOST:
+        return None
+    return max(int(_ROOM * max(alone.peak_bytes or 0, *_exact_sizes(graph, store).values())), _LEAST_CAPACITY_BYTES)
 
 
 def judge(outcome: Outcome, capacity_bytes: int | None) -> Outcome:

@@ -25,6 +25,8 @@ _QUIET = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.worker.profile.enabled": False,
 }
+#: Workers that gpuflow is not attached to choose their array library by the devices that they see.
+WITHOUT_GPUS = {"distributed.nanny.pre-spawn-environ.CUDA_VISIBLE_DEVICES": ""}
 
 
 class Shape(NamedTuple):
