@@ -48,6 +48,16 @@ class Timeline:
         """When each attempt became ready, on a clock that stands still while none runs or waits."""
         return self._summed(self._steps_s * ~self._is_empty)[self._ready]
 
+    def stalled_share_of_others(self, stalled_s: Floats) -> Floats:
+        """Of the others' time while each attempt ran. The records do not say when in its run each stalled."""
+        spans_s = self._times_s[self._ended] - self._times_s[self._started]
+        own_s, size = np.clip(np.nan_to_num(stalled_s), 0, spans_s), len(self._times_s)
+        rates = np.divide(own_s, spans_s, out=np.zeros_like(own_s), where=spans_s > 0)
+        stalled = np.cumsum(np.bincount(self._started, rates, size) - np.bincount(self._ended, rates, size))[:-1]
+        _, all_stalled_s = self._shares(self._started, self._ended, self._steps_s * stalled)
+        _, all_s = self._shares(self._started, self._ended, self._steps_s * self._running)
+        return np.clip((all_stalled_s - own_s) / np.maximum(all_s - spans_s, 1e-6), 0, 1)
+
     def shares_of_running(self) -> tuple[Floats, Floats]:
         """How long each attempt ran, and its share of the wall time if those that run divide each moment."""
         return self._shares(self._started, self._ended, self._steps_s / np.maximum(self._running, 1))

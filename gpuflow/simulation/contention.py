@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuflow.analysis.columns import Floats, mean, total
 from gpuflow.analysis.loader import RecordedRun
+from gpuflow.analysis.timeline import Timeline
 from gpuflow.models.interference import concurrency_exponent, is_measurable
 from gpuflow.records import Row, json_object
 from gpuflow.store import recent_attempts
@@ -40,10 +41,12 @@ class Contention:
         durations_s = np.nan_to_num(attempts.duration_s, posinf=0.0).clip(0)
         unqueued_s = durations_s - np.clip(np.nan_to_num(attempts.cpu_wait_s), 0, durations_s)
         concurrency = np.fmax(attempts.concurrency, 1.0)
+        if total(attempts.stalled_s):  # a co-tenant that waits for memory slows nobody
+            concurrency = 1 + (concurrency - 1) * (1 - Timeline(run).stalled_share_of_others(attempts.stalled_s))
         groups = sorted(attempts.kind.groups(), key=lambda group: -durations_s[group[1]].sum())
         history = recent_attempts(run.store, per_kind=_ROWS_PER_KIND, ignore_runs=_ignored(run))
         self._kinds: dict[str, _Kind] = {}
-        self._cores = _cores_per_device(run)
+        self._cores = _cores_per_device(run, concurrency)
         self._stretches: dict[frozenset[tuple[str, int]], float] = {}
         #: By attempt, its run time with the device to itself.
         self.alone_s: Floats = np.zeros(len(attempts))
@@ -124,7 +127,7 @@ def _fit(past: list[Row], time_of: Callable[[Row], float], guess: float) -> tupl
     return min(max(guess + (fitted - guess) * _SPREAD**2 / (_SPREAD**2 + error**2), 0.0), 2.0), error
 
 
-def _cores_per_device(run: RecordedRun) -> float:
+def _cores_per_device(run: RecordedRun, concurrency: Floats) -> float:
     """Its share of its node's, or what its tasks got while they waited for more, as beside other programs."""
     devices, attempts = run.devices.values(), run.attempts
     on_host = Counter(device["host"] for device in devices)
@@ -134,8 +137,10 @@ def _cores_per_device(run: RecordedRun) -> float:
         if isinstance(cores := json_object(device["extra"]).get("node_cores"), int) and cores > 0
     ]
     cores = mean(np.array(shares, dtype=float)) or np.inf
-    crowded = attempts[(attempts.cpu_wait_s > _CROWDED_SHARE * attempts.cpu_s) & (attempts.duration_s > 0)]
+    crowded = attempts[
+        is_crowded := (attempts.cpu_wait_s > _CROWDED_SHARE * attempts.cpu_s) & (attempts.duration_s > 0)
+    ]
     if (total(crowded.duration_s) or 0) > (total(attempts.duration_s) or 0) / 2:
-        got = crowded.cpu_s.sum() / (crowded.duration_s / np.fmax(crowded.concurrency, 1.0)).sum()
+        got = crowded.cpu_s.sum() / (crowded.duration_s / concurrency[is_crowded]).sum()
         cores = min(cores, float(got) or np.inf)
     return cores

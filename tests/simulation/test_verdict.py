@@ -94,3 +94,10 @@ def test_show_and_the_report_open_with_it(tmp_path):
     words(tmp_path, "report", "-o", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert page.index(found.headline) < page.index("Where the time went") < page.index("What failed")
+
+
+def test_a_co_tenant_that_was_stalled_slowed_nobody(tmp_path):
+    judged(tmp_path, waves([1, 2, 4, 1, 1, 1], float, backend="cuda"), "first", "cuda")
+    stalled = attempt("b", start=100, end=110, concurrency=2, stalled_s=10.0, duration_s=0.0)
+    rows = [attempt("a", start=100, end=110, concurrency=2), stalled]
+    assert judged(tmp_path, rows, "second", "cuda", start=100).one_per_device.speed_up == pytest.approx(1, rel=0.03)
