@@ -16,6 +16,7 @@ from gpuflow.cli.options import script_options
 from gpuflow.cli.output import print_line
 from gpuflow.cli.progress import print_summaries, showing_progress
 from gpuflow.cluster.compat.by_value import CheckingClient
+from gpuflow.cluster.compat.nanny import keep_script_out_of_workers
 from gpuflow.cluster.requests import with_absolute_store
 from gpuflow.devices.driver import enable_driver_meter
 from gpuflow.errors import GpuflowWarning
@@ -24,7 +25,7 @@ from gpuflow.launch.connecting import connect
 from gpuflow.launch.in_process import in_process_cluster, load_driver_meter
 from gpuflow.launch.local import local_cluster
 from gpuflow.launch.pages import live_page_of, make_output_private
-from gpuflow.launch.script import Script, keep_script_out_of_workers, load_script, report_ending
+from gpuflow.launch.script import Script, load_script, report_ending
 from gpuflow.launch.terminating import end_within_grace
 from gpuflow.settings import Settings
 from gpuflow.store import StoreWriter

@@ -8,7 +8,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -81,14 +80,6 @@ def run_script(script: Script, on_sigterm: Callable[[], None] = lambda: None) ->
         return error
     # What fails while the script unwinds has failed of the signal.
     return signalled[0] if signalled and not isinstance(ending, SystemExit) else ending
-
-
-def keep_script_out_of_workers() -> None:
-    """A spawned process imports its parent's main module, unless that is named thus.
-
-    A script that makes no cluster of its own has no reason to guard its top level.
-    """
-    sys.modules["__main__"].__spec__ = ModuleSpec("__main__", None)
 
 
 def report_ending(error: BaseException | None) -> int:

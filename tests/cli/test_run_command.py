@@ -244,3 +244,17 @@ def test_the_summary_marks_a_peak_that_was_cut_short(script, tmp_path):
     path = script("import dask, numpy; dask.delayed(numpy.ones)(60_000_000, 'u1').compute()")
     done = gpuflow_command(*OPTIONS, "--capacity", "50MB", "--workers-per-device", "1", path, cwd=tmp_path)
     assert done.returncode == 1 and "DoesNotFit" in done.stderr and "≥ 60 MB" in done.stderr
+
+
+def test_with_worker_processes_the_scripts_own_pool_still_finds_its_functions(script, store):
+    path = script("""
+        import multiprocessing, dask
+        def double(x): return 2 * x
+        print("top", __name__, flush=True)
+        if __name__ == "__main__":
+            first = dask.delayed(double)(1).compute()
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply_async(double, [first]).get(90))
+    """)
+    done = gpuflow_command(*OPTIONS, "--store", store, "--devices", 1, "--quiet", path)
+    assert done.stdout.splitlines() == ["top __main__", "top __mp_main__", "4"], done.stderr

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from multiprocessing import spawn
 from typing import Any
 
 from distributed import Nanny
@@ -62,3 +63,17 @@ def memory_limit_bytes(server: Any) -> int | None:
 def set_memory_limit(server: Any, limit_bytes: int) -> None:
     """Their monitors read it anew at each look."""
     server.memory_manager.memory_limit = limit_bytes
+
+
+def keep_script_out_of_workers() -> None:
+    """A spawned process imports its parent's main module, which the script's own pools need.
+
+    A worker must not, since a script that makes no cluster has no reason to guard its top level.
+    """
+    preparation_for = spawn.get_preparation_data
+
+    def without_main(name: str) -> dict[str, Any]:
+        is_worker = name.startswith("Dask Worker")
+        return {key: value for key, value in preparation_for(name).items() if not (is_worker and "init_main" in key)}
+
+    spawn.get_preparation_data = without_main
