@@ -44,7 +44,7 @@ class RunInfo:
 
     @property
     def was_placed(self) -> bool:
-        """Otherwise it has no leases, predictions or reasons for waiting."""
+        """Otherwise it has no leases or predictions."""
         return not self.is_imported and self.settings.get("mode") != "record"
 
     @property

@@ -65,10 +65,9 @@ def print_summaries(snapshots: list[Snapshot], *, interrupted_by: str | None = N
 def _progress_line(snapshot: Snapshot) -> str:
     devices = snapshot["devices"]
     used, capacity = (format_size(sum(each[name] for each in devices)) for name in ("used_bytes", "capacity_bytes"))
-    waiting = f", {snapshot['waiting']:,} waiting" if snapshot["mode"] == "place" else ""
     return (
         f"gpuflow {format_seconds(snapshot['elapsed_s'])}: {snapshot['attempts'].get('ok', 0):,} done, "
-        f"{snapshot['running']:,} running{waiting}; {used} of {capacity} in use"
+        f"{snapshot['running']:,} running, {snapshot['waiting']:,} waiting; {used} of {capacity} in use"
     )
 
 

@@ -17,7 +17,7 @@ import gpuflow
 from gpuflow.cluster import requests
 from gpuflow.cluster.compat.serializing import sending_gpu_values
 from gpuflow.cluster.protocol import FINAL_SNAPSHOT_TOPIC
-from gpuflow.cluster.provenance import run_row, tell_of_secrets
+from gpuflow.cluster.provenance import run_row, tell_of_secrets, traceback_of
 from gpuflow.errors import ClusterError, GpuflowError, InputError
 from gpuflow.records import Row
 from gpuflow.settings import Settings
@@ -98,7 +98,7 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._end(outcome_of(error))
+        self._end(outcome_of(error), error)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -110,7 +110,7 @@ class Run:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        await self._close(outcome_of(error))
+        await self._close(outcome_of(error), error)
 
     def __repr__(self) -> str:
         state = "closed" if self._is_closed else "attached" if self._snapshot else "not started"
@@ -139,9 +139,9 @@ class Run:
         # A closed client may have no event loop left, and its scheduler has sealed the run or will.
         return self._client.sync(method, *arguments) if self._client.asynchronous or self._is_reachable else None
 
-    def _end(self, outcome: str) -> Any:
+    def _end(self, outcome: str, error: BaseException | None = None) -> Any:
         self._hooks.close()  # even if the client is closed, and `_close` cannot run
-        return self._call(self._close, outcome)
+        return self._call(self._close, outcome, error)
 
     async def _start(self) -> Self:
         if self._snapshot:
@@ -190,12 +190,13 @@ class Run:
         if self._is_reachable:
             self._note(await self._ask(requests.snapshot_of_run, handle=self._handle))
 
-    async def _close(self, outcome: str) -> None:
+    async def _close(self, outcome: str, error: BaseException | None = None) -> None:
         self._hooks.close()
         if self._is_reachable:
             self._is_closed = True
+            told = traceback_of(error) if error is not None and outcome == "error" else None
             with suppress(OSError):  # the scheduler is gone, and the next reader recovers its journal
-                self._note(await self._ask(requests.leave_run, handle=self._handle, outcome=outcome))
+                self._note(await self._ask(requests.leave_run, handle=self._handle, outcome=outcome, error=told))
 
     async def _ask(self, request: Callable[..., Any], **arguments: object) -> Any:
         return await self._client.run_on_scheduler(request, **arguments)

@@ -5,13 +5,14 @@ import os
 import platform
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 from distributed import Client
 
 import gpuflow
 from gpuflow.records import Row
-from gpuflow.tasks import redact_argv, redact_row
+from gpuflow.tasks import redact_argv, redact_row, redact_text
 from gpuflow.tasks.fingerprints import learn_fingerprints, own_fingerprints
 
 #: Only these are recorded: the rest of an environment may hold secrets.
@@ -40,6 +41,8 @@ _LIBRARIES = (
 )
 #: A large checkout on a shared file system must not hold up the run.
 _GIT_TIMEOUT_S = 3
+_MOST_FRAMES = 20
+_LONGEST_ERROR = 2000
 
 
 def run_row(name: str | None = None, script: str | os.PathLike[str] | None = None) -> Row:
@@ -94,3 +97,12 @@ def _git(script: Path | None, *arguments: str) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.decode(errors="replace").strip()
+
+
+def traceback_of(error: BaseException) -> str:
+    """Without gpuflow's own frames, and without the lines of source, which may spell a secret."""
+    own = os.path.dirname(gpuflow.__file__) + os.sep
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(own)]
+    places = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames[-_MOST_FRAMES:]]
+    message = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_ERROR]
+    return redact_text("\n".join(["Traceback (most recent call last):", *places, message]))

@@ -78,6 +78,9 @@ class Recorder:
         self.running: dict[str | None, dict[str, OpenRecord]] = {}
         self.most_running: Counter[str | None] = Counter()
         self.statuses: Counter[str] = Counter()
+        #: What the script raised. It is often a task's error again, and then holds that task's secrets.
+        self.script_error: str | None = None
+        self._secrets_of_failed: set[str] = set()
         self.functions: dict[str, FunctionTotals] = {}
         self.recent_samples: deque[Row] = deque(maxlen=_RECENT_SAMPLES)
         self._workers_that_spilled: set[str | None] = set()
@@ -194,7 +197,8 @@ class Recorder:
         for account in self._energy.values():
             account.close()
             self._write_settled(account)
-        self.event("run_ended", outcome, outcome=outcome)
+        told = redact_row({"error": self.script_error}, list(self._secrets_of_failed)) if self.script_error else {}
+        self.event("run_ended", outcome, outcome=outcome, **told)
         self._until_closed.close()
 
     def _leave(self, record: OpenRecord, at: float) -> None:
@@ -265,6 +269,8 @@ class Recorder:
 
     def _write(self, row: Row, task: ReadyTask) -> None:
         row = redact_row(row, task.description.secrets)
+        if row.get("error"):
+            self._secrets_of_failed.update(task.description.secrets)
         self._count(row)
         if self._energy and row.get("device_id") in self._energy:
             self.awaiting_energy[row["attempt_id"]] = row

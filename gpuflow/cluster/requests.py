@@ -80,11 +80,14 @@ async def join_run(
         return plugin.snapshot()
 
 
-async def leave_run(dask_scheduler: Scheduler, handle: str, outcome: str) -> dict[str, Any] | None:
+async def leave_run(
+    dask_scheduler: Scheduler, handle: str, outcome: str, error: str | None = None
+) -> dict[str, Any] | None:
     """The last holder to leave ends the run. One that stays gets its records sealed all the same."""
     if (plugin := plugin_of(dask_scheduler, handle)) is None:
         return None
     del plugin.holders[handle]
+    plugin.recorder.script_error = error or plugin.recorder.script_error
     await (plugin.flush() if plugin.holders and plugin.is_open else plugin.stop(outcome))
     return plugin.snapshot()
 

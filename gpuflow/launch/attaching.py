@@ -108,7 +108,7 @@ class AttachedScript:
 
     async def _detach(self, client: Client, error: BaseException | None) -> None:
         if run := self._attached.pop(client, None):
-            await run._close(outcome_of(error))
+            await run._close(outcome_of(error), error)
 
     def _client(self) -> Client | None:
         with suppress(RuntimeError):

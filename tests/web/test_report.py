@@ -1,10 +1,13 @@
 import html
 import re
 
+import pytest
+
 from gpuflow.web.report import report_html
 from tests.analysis.kernels import stores as kernel_stores
 from tests.analysis.kernels.stores import CRUNCHING, STREAMING, imported, overlapping
 from tests.analysis.stores import attempt, write_eventful_run, write_run
+from tests.clusters import TIMEOUT_S, attached, host_client
 from tests.web.snapshots import MARKUP
 
 
@@ -80,3 +83,15 @@ def test_the_script_s_own_error(tmp_path):
     text = text_of(tmp_path)
     assert f"The script ended with an error. KeyError: {MARKUP} No task failed." in text
     assert 'File "job.py", line 7, in <module>' in text
+
+
+def log_in(password):
+    raise PermissionError(f"{password} was refused")
+
+
+def test_what_a_real_script_raises_is_told_without_its_task_s_secret(tmp_path):
+    with host_client() as client, pytest.raises(PermissionError), attached(client, tmp_path):
+        client.submit(log_in, password="made-up-word").result(TIMEOUT_S)
+    text = text_of(tmp_path)
+    assert "The script ended with an error. PermissionError: *** was refused" in text
+    assert "in log_in" in text and "made-up-word" not in text
