@@ -30,11 +30,19 @@ def scheduler_host(nodes: Sequence[JobNode], interface: str | None) -> str:
     own_name = os.environ.get("SLURMD_NODENAME")
     if not (others := [node.name for node in nodes if node.name != own_name]):
         return LOOPBACK
-    if name := _address_in_slurm(others[0]):
+    # One of them may be this very machine, if salloc was called on it.
+    sources = [_source_toward(node) for node in others[:2]]
+    if outward := [source for source in sources if source and not ip_address(source).is_loopback]:
+        return outward[0]
+    return LOOPBACK if all(sources) else _own_address(own_name)
+
+
+def _source_toward(node: str) -> str | None:
+    if name := _address_in_slurm(node):
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((name, _ANY_PORT))
             return str(probe.getsockname()[0])
-    return _own_address(own_name)
+    return None
 
 
 def _address_in_slurm(node: str | None) -> str | None:

@@ -35,6 +35,18 @@ _START_TIMEOUT_S = 600
 _WORKERS_EXIT_S = 5
 #: For workers to end, and srun to tell of it. Slurm's SIGKILL follows its SIGTERM by 30 s at most sites.
 _STEPS_END_S = 25
+#: Several of Dask's longest interval between heartbeats.
+_HEARTBEAT_WAIT_S = 30
+
+
+class JobScheduler(Scheduler):
+    async def check_worker_ttl(self) -> None:
+        """Slurm may just have resumed the job. Dask would restart every worker for the heartbeats that it missed."""
+        for _ in range(_HEARTBEAT_WAIT_S):
+            if all(time.time() - worker.last_seen <= (self.worker_ttl or 0) for worker in self.workers.values()):
+                return
+            await asyncio.sleep(1)
+        await super().check_worker_ttl()
 
 
 @dataclass(frozen=True)
@@ -99,11 +111,6 @@ class JobCluster:
                 deadline = min(deadline, time.monotonic() + _STEPS_END_S)
             await asyncio.sleep(_POLL_S)
 
-    def excuse_workers(self) -> None:
-        """After Slurm has suspended the job, Dask would restart every worker for the heartbeats that it missed."""
-        for worker in self.scheduler.workers.values():
-            worker.last_seen = time.time()
-
     def _ended(self) -> Mapping[int, int]:
         for at, step in enumerate(self._steps):
             if at not in self._exit_codes and step.wait(0):
@@ -128,7 +135,7 @@ async def job_cluster(job: SlurmJob, options: NodeOptions, protocol: str) -> Asy
         if not (has_own_logging := dask.config.get("logging", None)):
             logging.getLogger("distributed").setLevel(logging.WARNING)
         pages = guarded_scheduler({"dashboard_address": f"{LOOPBACK}:0", "plugins": [EarlyPage()]})
-        scheduler = await Scheduler(host=host, port=0, protocol=protocol, **pages)
+        scheduler = await JobScheduler(host=host, port=0, protocol=protocol, **pages)
         steps: list[ProcessTree] = []
         patience_s = _WORKERS_EXIT_S  # After an error, a node may still be trying to join.
         try:

@@ -32,7 +32,7 @@ _POLL_S = 0.1
 _ASK_SLURM_EVERY_S = 600
 #: At the last moment, a Slurm that does not answer is asked again this often, over the first half of the margin.
 _LAST_TRIES = 5
-#: Slurm also sends SIGCONT just ahead of its SIGTERM, and need not be asked then.
+#: SIGCONT ends a suspension, which moves the job's end. It also comes just ahead of Slurm's SIGTERM.
 _AFTER_SIGCONT_S = 3
 #: Slurm's SIGKILL follows its SIGTERM by 30 s at most sites.
 _LONGEST_GRACE_S = 15
@@ -55,8 +55,10 @@ class _Stop:
         if left_s is None:
             _warn_of_unknown_end()
         self._should_ask = asyncio.Event()
+        loop = asyncio.get_running_loop()
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self.note_signal, number)
+            loop.add_signal_handler(number, self.note_signal, number)
+        loop.add_signal_handler(signal.SIGCONT, loop.call_later, _AFTER_SIGCONT_S, self.ask_again)
         self._clock = asyncio.create_task(self._watch_the_clock())
 
     def note_signal(self, number: int | None) -> None:
@@ -128,12 +130,6 @@ async def run_in_job(
         sys.path.append(str(options.import_path))  # The scheduler unpickles the script's tasks too.
 
     async with job_cluster(job, options, protocol) as cluster:
-
-        def resume() -> None:
-            cluster.excuse_workers()
-            asyncio.get_running_loop().call_later(_AFTER_SIGCONT_S, stop.ask_again)
-
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCONT, resume)
         describing = asyncio.ensure_future(asyncio.to_thread(work.run_row))
         await cluster.wait_for_nodes(give_up=lambda: stop.outcome)
         stop.note_signal(cluster.stop_signal)

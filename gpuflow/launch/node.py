@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import logging
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 import dask.config
-from distributed import Client, Nanny
+from distributed import Client, Nanny, Worker, WorkerPlugin
 from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
 
@@ -50,6 +51,12 @@ class NodeOptions:
 
     def command(self, scheduler: str) -> list[str]:
         return [sys.executable, "-m", "gpuflow.launch.node", scheduler, json.dumps(dataclasses.asdict(self))]
+
+
+class _QuietEnding(WorkerPlugin):
+    def teardown(self, worker: Worker) -> None:
+        """A closing worker may cut off its own heartbeat, and would print a traceback at the end of a healthy job."""
+        logging.getLogger("distributed.worker").addFilter(lambda record: "during heartbeat" not in str(record.msg))
 
 
 async def _serve(scheduler: str, options: NodeOptions, cleanup: ExitStack) -> int:
@@ -105,6 +112,7 @@ def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack
         raise DeviceError("the cuda back end needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
     if not gpus:
         threads = options.threads_per_worker or host_threads()
+        common["plugins"] = (_QuietEnding(),)
         return [Nanny(scheduler, name=node, nthreads=threads, memory_limit=node_limits().ram_bytes, **common)]
     dask_cuda, copies = import_dask_cuda(), options.workers_per_device or 1
     gpu_node = GpuNode(gpus, len(gpus), options.workers_per_device, wants_mps=options.mps)

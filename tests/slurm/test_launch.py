@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -182,6 +183,24 @@ def test_the_other_node_takes_over_from_one_that_fails(folder):
     attempts = sorted(query(folder / "store", "attempts", "device_id, status"))
     assert attempts == [("n1", "ok"), ("n1", "ok"), ("n2", "lost")]
     assert outcomes(folder / "store") == ["ok"]
+
+
+def test_salloc_on_one_of_the_nodes(folder):
+    slurm("salloc", "--nodes=2", "--gpus=3", "gpuflow", "launch", "describe.py", cwd=folder, env=ENVIRONMENT)
+    seen = json.loads((folder / "nodes.json").read_text())
+    assert {node: gpus for node, (gpus, *_) in seen.items()} == {"n1": "0,1", "n2": "0"}
+
+
+def test_a_suspended_job_goes_on_with_the_same_workers(folder):
+    job = Job.launch(folder, [], "gated.py", DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL="5s")
+    job.wait_for("running")
+    slurm("scontrol", "suspend", job.id)
+    wait_for(lambda: any(each.status() == "stopped" for each in job.processes() if each.name() == "gpuflow"), TIMEOUT_S)
+    time.sleep(6)  # at least the workers' time to live
+    slurm("scontrol", "resume", job.id)
+    (folder / "go").touch()
+    assert job.wait() == ("COMPLETED", 0)
+    assert query(folder / "store", "attempts", "status") == [("ok",)]
 
 
 def test_preemption_is_an_interruption(folder):

@@ -42,8 +42,9 @@ has_namespaces() {
         2>/dev/null
 }
 
-# Runs in a node's own namespaces, with: its name, the other's name, the other's address.
-own_hosts='{ grep -vw "n[12]" /etc/hosts; echo "127.0.1.1 $1"; echo "$3 $2"; } >"$0/hosts-$1" &&
+# Runs in a node's own namespaces, with: the state's folder, its name, the other's name, the other's address.
+own_hosts='machine=$(uname -n) &&
+    printf "%s\n" "127.0.0.1 localhost $machine ${machine%%.*}" "127.0.1.1 $1" "$3 $2" >"$0/hosts-$1" &&
     mount --bind "$0/hosts-$1" /etc/hosts && ip link set lo up'
 
 join_nodes() {
