@@ -132,6 +132,8 @@ def array_library_of(kind: type) -> str | None:
 _SIZED_LIBRARIES = frozenset({"builtins", "array", "collections", "_io"})
 #: An object of these libraries that refers to nothing holds nothing either.
 _OPEN_LIBRARIES = (sys.stdlib_module_names | _MACHINERY | {"numpy", "pandas"}) - {"ctypes"}
+#: Long lists of these are sized without a loop in Python, since that holds up the worker's own.
+_COMMON_TYPES = PLAIN_TYPES.union(_CONTAINERS)
 #: An object of this size is told apart from the rest, since other values may hold it too.
 LARGE_OBJECT_BYTES = 2**16
 
@@ -152,10 +154,14 @@ class Remainder:
         return self.small_bytes + sum(self.large_bytes.values())
 
     def add(self, parts: list[object]) -> None:
-        for part in parts:
-            if id(part) in self._seen:
-                continue
-            self._seen[id(part)] = part
+        fresh = {key: part for key, part in zip(map(id, parts), parts, strict=True) if key not in self._seen}
+        self._seen.update(fresh)
+        if _COMMON_TYPES.issuperset(map(type, fresh.values())):
+            sizes_bytes = list(map(sys.getsizeof, fresh.values()))
+            if max(sizes_bytes, default=0) < LARGE_OBJECT_BYTES:
+                self.small_bytes += sum(sizes_bytes)
+                return
+        for part in fresh.values():
             kind = type(part)
             if kind in PLAIN_TYPES or library_of(kind) in _SIZED_LIBRARIES:
                 size_bytes = _own_bytes(part)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -161,6 +162,7 @@ def unpickled(value):
         lambda x: pa.table({"a": x}),
         lambda x: pa.record_batch({"a": x}),
         lambda x: pd.Series(x, dtype="float64[pyarrow]"),
+        lambda x: pl.DataFrame({"a": x}),
         lambda x: np.ma.masked_array(x),
         lambda x: Model({"layers": [(x, x)]}),
         lambda x: np.broadcast_to(x, (50, len(x))),

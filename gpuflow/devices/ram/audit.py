@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -177,7 +178,8 @@ class RamAudit:
 
     def _start_threads(self) -> None:
         for name, work in (("gpuflow-ram-sampler", sampler.keep_sampling), ("gpuflow-ram-audit", self._keep_up)):
-            threading.Thread(target=work, name=name, daemon=True).start()
+            with suppress(RuntimeError):  # at the limit of threads, each task's end is still sampled
+                threading.Thread(target=work, name=name, daemon=True).start()
         self.exempt_threads()
 
     def _keep_up(self) -> None:
