@@ -67,7 +67,8 @@ JSON_COLUMNS = frozenset({"extra", "features", "versions", "settings", "environm
 MAX_USAGE_POINTS = 64
 MAX_NEIGHBOURS = 64
 
-#: Snakemake touches a job's outputs once it has ended, and so moves their times on by up to this.
+#: Snakemake touches a job's outputs once it has ended, and xarray closes a file after its last task. Either may
+#: come this much later.
 TOUCHED_WITHIN_S = 60.0
 
 _TEXT = pa.string()

@@ -54,6 +54,7 @@ def _hook_hdf5_files(module: ModuleType, patches: Patches) -> None:
 def _opened_hdf5(log: AccessLog, _file: Any, name: Any, mode: str = "r", *_a: Any, **_k: Any) -> None:
     if isinstance(name, str | bytes | os.PathLike):
         log.note(name, use_of_mode(mode))
+        log.seen.add(location_of(name))
 
 
 def _hook_hdf5_datasets(module: ModuleType, patches: Patches) -> None:
@@ -67,8 +68,12 @@ def _used_hdf5(writes: bool, log: AccessLog, dataset: Any, *_a: Any, **_k: Any) 
     if (key := (dataset._id.id, writes)) not in log.seen:
         log.seen.add(key)
         # For a Python file object the name is its `repr`, and whoever opened that has been noted.
-        if os.path.isfile(name := sys.modules["h5py.h5f"].get_name(dataset._id)):
-            log.note(name, Use.UPDATE if writes else Use.READ)
+        if not os.path.isfile(name := sys.modules["h5py.h5f"].get_name(dataset._id)):
+            return
+        if writes:
+            log.note_change(name, is_left_open=location_of(name) not in log.seen)
+        else:
+            log.note(name, Use.READ)
 
 
 def _hook_netcdf(module: ModuleType, patches: Patches) -> None:
@@ -92,6 +97,16 @@ def _acquired(log: AccessLog, manager: Any, *_a: Any, **_k: Any) -> None:
         log.note(path, use_of_mode(mode) if isinstance(mode, str) else Use.READ)
 
 
+def _hook_xarray_variables(name: str, module: ModuleType, patches: Patches) -> None:
+    patches.observe(getattr(module, name), "__setitem__", before=_stored_by_xarray)
+
+
+def _stored_by_xarray(log: AccessLog, variable: Any, *_a: Any) -> None:
+    store = variable.datastore
+    if isinstance(path := store._manager._args[0], str | os.PathLike):
+        log.note_change(path, is_left_open=not getattr(store, "autoclose", False))
+
+
 def _hook_torch(module: ModuleType, patches: Patches) -> None:
     patches.observe(module._open_zipfile_writer_file, "__init__", before=_saved_by_torch)
 
@@ -107,5 +122,7 @@ HOOKS: Hooks = {
     "h5py._hl.dataset": _hook_hdf5_datasets,
     "netCDF4._netCDF4": _hook_netcdf,
     "xarray.backends.file_manager": _hook_xarray,
+    "xarray.backends.netCDF4_": partial(_hook_xarray_variables, "BaseNetCDF4Array"),
+    "xarray.backends.scipy_": partial(_hook_xarray_variables, "ScipyArrayWrapper"),
     "torch.serialization": _hook_torch,
 }

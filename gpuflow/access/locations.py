@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from functools import cache, lru_cache
 from typing import Any
 
-_SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/include", "/usr/share", "/usr/local/cuda")
+_SYSTEM_FOLDERS = ("/dev/fd", "/proc", "/sys", "/etc", "/usr/lib", "/usr/include", "/usr/share", "/usr/local/cuda")
 _IN_HOME = (".aws", ".config", ".cupy", ".netrc", ".nv", ".ssh", ".triton")
 _CACHE_VARIABLES = (
     *("CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"),
@@ -19,7 +19,7 @@ _CACHE_VARIABLES = (
 _INCIDENTAL_FOLDER = re.compile(
     r"/(?:__pycache__|\.cache|(?:site|dist)-packages|dask-scratch-space[^/]*|torchinductor_[^/]*|[^/]*\.partd)/"
 )
-_INCIDENTAL_ENDINGS = (".py", ".pyc", ".lock", ".partial")
+_INCIDENTAL_ENDINGS = (".py", ".pyc", ".lock", ".partial", "/dev/stdin", "/dev/stdout", "/dev/stderr")
 
 _DATASET_FOLDER = re.compile(r".*?[^/]\.(?:zarr|parquet|parq|pq)(?=/)")
 #: As Dask, Spark, Arrow and DuckDB name the files of a table.

@@ -45,6 +45,10 @@ class Access:
     first_at: float
     is_read: bool = False
     write: Use | None = None
+    #: Data were written to it, though they may still lie in a library's buffer.
+    is_changed: bool = False
+    #: Its handle outlives the task, and closing that changes the file once more.
+    is_left_open: bool = False
 
 
 class AccessLog:
@@ -109,6 +113,12 @@ class AccessLog:
             access.is_read = True
         elif use is not Use.UNKNOWN or access.write is None:
             access.write = use
+
+    def note_change(self, path: Any, *, is_left_open: bool) -> None:
+        self.note(path, Use.UPDATE)
+        if (access := self.accesses.get(location_of(path))) and access.write is Use.UPDATE:
+            access.is_changed = True
+            access.is_left_open |= is_left_open
 
     def note_move(self, source: Any, target: Any) -> None:
         """Call it before the move. What the task wrote under a temporary name is known by its final one."""

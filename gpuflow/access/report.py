@@ -20,6 +20,8 @@ MAX_FILES = 256
 _TICK_S = 0.01
 #: Linux's limit, so longer text is no path.
 _LONGEST_PATH = 4096
+#: What a list of files has no fields for.
+_DETAILS = ("is_part", "oldest_mtime", "is_left_open")
 
 
 @dataclass(slots=True)
@@ -37,6 +39,7 @@ class _Entry(NamedTuple):
     #: The attempt used only a part of it. In a dataset, `mtime` is then that of the newest file in that part.
     is_part: bool = False
     oldest_mtime: float | None = None
+    is_left_open: bool = False
 
 
 def report_of(log: AccessLog, result: object = None) -> FileReport:
@@ -116,7 +119,7 @@ def _judge(accesses: dict[str, Access], datasets: Collection[str]) -> tuple[list
         is_written = after is not None and _is_written(location, access, after)
         is_in_place = is_written and before is not None and write is not Use.REPLACE
         if is_written and after:
-            writes.append(_Entry(location, after.st_size, after.st_mtime, is_in_place))
+            writes.append(_Entry(location, after.st_size, after.st_mtime, is_in_place, None, access.is_left_open))
         elif write is Use.REPLACE and after is None and dataset_of(location, datasets) in datasets:
             writes.append(_Entry(location))  # Zarr stores no chunk of fill values
         if before and (access.is_read or write is Use.UPDATE or (write is Use.UNKNOWN and not is_written)):
@@ -127,7 +130,7 @@ def _judge(accesses: dict[str, Access], datasets: Collection[str]) -> tuple[list
 def _is_written(location: str, access: Access, after: os.stat_result) -> bool:
     if access.write is None:
         return False
-    if _differ(access.before, after):
+    if access.is_changed or _differ(access.before, after):
         return True
     # It may have failed to open the file, or have opened it and changed nothing.
     could_be_unseen = access.write is Use.REPLACE or after.st_mtime > access.first_at - _TICK_S
@@ -171,7 +174,7 @@ def _rows(entries: list[_Entry], side: str, report: FileReport) -> list[Row] | N
     if len(entries) > MAX_FILES:
         report.extra[f"{side}_files_left_out"] = len(entries) - MAX_FILES
         entries = entries[:MAX_FILES]
-    if any(entry.is_part for entry in entries):
-        details = [{"is_part": True, "oldest_mtime": each.oldest_mtime} if each.is_part else {} for each in entries]
+    details = [{name: getattr(entry, name) for name in _DETAILS if getattr(entry, name)} for entry in entries]
+    if any(details):
         report.extra[f"{side}_details"] = details
     return [{"path": stored_path(each.location), "size": each.size, "mtime": each.mtime} for each in entries] or None

@@ -1,6 +1,6 @@
 """Which attempts wrote a file or a dataset, as a later attempt found it or as it is now.
 
-Versions are told apart by the times that their file system gave them, and never by a worker's clock.
+Versions are told apart by the times that their file system gave them, wherever the records have those.
 """
 
 import math
@@ -43,6 +43,8 @@ class FileUse:
     digest: str | None = None
     #: Snakemake touches a job's outputs once the job has ended.
     is_touched_later: bool = False
+    #: Its size and time are from before its last handle was closed, which no record tells of.
+    is_left_open: bool = False
 
     @property
     def newest_s(self) -> float | None:
@@ -87,6 +89,7 @@ def uses_in(attempts: pa.Table, side: str) -> Iterator[FileUse]:
             oldest_s=oldest_s if isinstance(oldest_s, int | float) else None,
             digest=str(detail["digest"]) if detail.get("digest") else None,
             is_touched_later="snakemake_jobid" in extra,
+            is_left_open=bool(detail.get("is_left_open")),
         )
 
 
@@ -180,7 +183,9 @@ class WriteIndex:
 
 
 def is_same_version(write: FileUse, found: FileUse) -> bool:
-    if write.file.size != found.file.size or (write.digest and found.digest and write.digest != found.digest):
+    if write.digest and found.digest and write.digest != found.digest:
+        return False
+    if write.file.size != found.file.size and not write.is_left_open:
         return False
     if write.newest_s is None or found.newest_s is None:
         return write.newest_s == found.newest_s
@@ -200,6 +205,8 @@ def has_changed_since(writes: list[FileUse]) -> bool:
 
 def _latest_s(write: FileUse) -> float:
     """The latest time that what it wrote can bear."""
+    if write.is_left_open:
+        return max(write.newest_s or 0.0, write.at_s) + TOUCHED_WITHIN_S
     return (write.newest_s or 0.0) + (TOUCHED_WITHIN_S if write.is_touched_later else _ROUNDING_S)
 
 

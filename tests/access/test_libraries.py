@@ -56,7 +56,7 @@ def test_hdf5_and_a_handle_that_an_earlier_task_opened(files):
     with h5py.File("a.h5", "r+") as file:
         dataset = file["x"]
         assert files(lambda: dataset[:]) == (["a.h5"], [])
-        assert files(lambda: (dataset.__setitem__(0, 2), file.flush())) == (["a.h5"], ["a.h5"])
+        assert files(lambda: dataset.__setitem__(0, 2)) == (["a.h5"], ["a.h5"])
 
 
 def test_netcdf(files):

@@ -1,12 +1,15 @@
 """Lineage of the files that real workloads make on a real cluster."""
 
 import json
+import os
+import shutil
 import uuid
 from pathlib import Path
 
 import dask.array as da
 import dask.dataframe as dd
 import fsspec
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +18,9 @@ from prov.model import ProvDocument, ProvGeneration, ProvUsage
 
 from tests.analysis.stores import answer, invoke, words
 from tests.clusters import attached, host_client, results, rows
+
+#: The workers share this process.
+OPEN_DATASETS = {}
 
 
 @pytest.fixture(scope="module")
@@ -136,3 +142,21 @@ def test_an_edit_of_the_same_size_is_not_the_tasks(client, store):
         results([client.submit(copy, 1)])
     assert (inputs_of(store, "1.txt"), inputs_of(store, "2.txt")) == (["0.txt"], ["1.txt"])
     assert "has been changed since" in words(store, "lineage", "1.txt")
+
+
+def fill_half(half):
+    OPEN_DATASETS["t"][half * 20 : half * 20 + 20] = np.load(f"{half}.npy")[:20]
+
+
+def test_a_file_that_is_closed_only_after_the_tasks_that_filled_it(client, store, monkeypatch):
+    make("0.npy", "1.npy")
+    with attached(client, store), h5py.File("mid.h5", "w") as file:
+        monkeypatch.setitem(OPEN_DATASETS, "t", file.create_dataset("t", (40,), "f8", chunks=(20,)))
+        results(client.map(fill_half, range(2)))
+    # However long closing took, here it took a second.
+    closed_s = max(row["ended_at"] for row in rows(store)).timestamp() + 1
+    os.utime("mid.h5", (closed_s, closed_s))
+    with attached(client, store):
+        results([client.submit(lambda: shutil.copy("mid.h5", "out.h5"))])
+    assert inputs_of(store, "mid.h5") == inputs_of(store, "out.h5") == ["0.npy", "1.npy"]
+    assert not answer(store, "lineage", "mid.h5")["has_changed"]
