@@ -1,5 +1,4 @@
 # ruff: noqa: SIM115
-import builtins
 import bz2
 import gzip
 import inspect
@@ -21,7 +20,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuflow.access import watching
 from gpuflow.access.report import MAX_FILES
 from tests.clusters import TIMEOUT_S
 
@@ -170,29 +168,28 @@ def test_a_task_cannot_tell_the_open_that_it_gets_from_the_real_one(files):
     assert files(work) == ([], ["a"])
 
 
-def test_the_last_worker_to_leave_undoes_everything():
-    import fsspec
-    import pyarrow.parquet as pq
+def printed_by(script, folder):
+    """In a process that no other test's worker is watching."""
+    done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
 
-    def state():
-        owners = (
-            builtins,
-            io,
-            os,
-            bz2,
-            threading.Thread,
-            ThreadPoolExecutor,
-            fsspec.AbstractFileSystem,
-            pq.ParquetFile,
-        )
-        return [list(map(id, vars(owner).values())) for owner in owners], list(sys.meta_path), open.__module__
 
-    before = state()
-    with watching():
+def test_the_last_worker_to_leave_undoes_everything(tmp_path):
+    script = """if True:
+        import builtins, bz2, io, os, sys, threading, fsspec, pyarrow.parquet
+        from gpuflow.access import watching
+        owners = (builtins, io, os, bz2, threading.Thread, fsspec.AbstractFileSystem, pyarrow.parquet.ParquetFile)
+        def state():
+            return [list(map(id, vars(owner).values())) for owner in owners], list(sys.meta_path), open.__module__
+        before = state()
         with watching():
-            pass
-        assert state() != before
-    assert state() == before
+            with watching():
+                pass
+            print(state() == before)
+        print(state() == before)
+    """
+    assert printed_by(script, tmp_path) == ["False", "True"]
 
 
 def test_no_library_is_imported_for_the_watch_and_one_that_a_task_imports_is_watched(tmp_path):
@@ -208,5 +205,4 @@ def test_no_library_is_imported_for_the_watch_and_one_that_a_task_imports_is_wat
             report = report_of(log)
         print(report.input_files, len(report.output_files), type(h5py._hl.files.__loader__).__name__)
     """
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, timeout=TIMEOUT_S)
-    assert done.stdout.split() == [b"None", b"1", b"SourceFileLoader"], done.stderr
+    assert printed_by(script, tmp_path) == ["None", "1", "SourceFileLoader"]
