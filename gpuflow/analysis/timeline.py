@@ -36,6 +36,11 @@ class Timeline:
         """For how long any attempt ran."""
         return float(self._steps_s[self._running > 0].sum())
 
+    @property
+    def lone_share(self) -> float:
+        """Of the attempts, those that became ready when no other ran or waited, as in a chain."""
+        return float((np.append(self._running + self._waiting, 0)[self._ready] <= 1).mean())
+
     def waiting_s(self, rows: Mask) -> float:
         """For how long any of these waited."""
         return float(self._steps_s[self._counts(self._ready[rows], self._started[rows]) > 0].sum())

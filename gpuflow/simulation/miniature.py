@@ -18,6 +18,8 @@ MOST_WORKS = 1500
 _MOST_DEVICES = 4
 #: What a worker of stock Dask spends on each task, on its one event loop.
 _OVERHEAD_S = 0.001
+#: Placement looks at waiting tasks many times a second, so a long run is sped up to this length.
+_LONGEST_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,12 @@ class Miniature:
     machines: list[Machine]
     #: From the first task being ready to the last one's end, in the run itself.
     measured_s: float
-    #: What merging tasks hides: the time that their number alone takes, and the script's pauses between them.
-    least_s: float = 0.0
+    #: The time that the number of tasks alone takes.
+    least_s: float
+    #: The script's own, where merging has left them out.
     pauses_s: float = 0.0
+    #: The run's seconds in one of the workload's.
+    time_scale: float = 1.0
 
 
 def miniature(run: RecordedRun, contention: Contention) -> Miniature | None:
@@ -40,7 +45,22 @@ def miniature(run: RecordedRun, contention: Contention) -> Miniature | None:
         model = _task_by_task(run, contention, last_s - first_s)
     else:
         model = _merged(run, contention, first_s, last_s)
-    return model if model and model.machines else None
+    return _sped_up(model) if model and model.machines else None
+
+
+def _sped_up(model: Miniature) -> Miniature:
+    scale, workload = max(model.measured_s / _LONGEST_S, 1.0), model.workload
+    for work in workload.works:
+        _stretch(work, 1 / scale)
+        work.submitted_s /= scale
+    phases = [Phase(phase.works, phase.pause_s / scale) for phase in workload.phases]
+    workload = dataclasses.replace(workload, phases=phases, trip_s=workload.trip_s / scale)
+    return dataclasses.replace(model, workload=workload, time_scale=scale)
+
+
+def _stretch(work: Work, factor: float) -> None:
+    work.duration_s *= factor
+    work.usage = [(at_s * factor, size_bytes) for at_s, size_bytes in work.usage]
 
 
 def _task_by_task(run: RecordedRun, contention: Contention, measured_s: float) -> Miniature | None:
@@ -53,11 +73,14 @@ def _task_by_task(run: RecordedRun, contention: Contention, measured_s: float) -
     for work in recording.workload.works:
         row = recording.rows[work.rank]
         if work.devices != 0 and work.duration_s:
-            factor = float(alone_s.get((row["started_at"], row["duration_s"]), work.duration_s)) / work.duration_s
-            work.duration_s *= factor
-            work.usage = [(at_s * factor, size_bytes) for at_s, size_bytes in work.usage]
-    workload = dataclasses.replace(recording.workload, slowdown=contention.slowdown)
-    return Miniature(workload, recording.machines, measured_s)
+            _stretch(
+                work, float(alone_s.get((row["started_at"], row["duration_s"]), work.duration_s)) / work.duration_s
+            )
+    # Stock Dask sends tasks ahead to its workers, so only a lone one waits for the scheduler.
+    trip_s = max(recording.workload.trip_s * Timeline(run).lone_share, _OVERHEAD_S)
+    workload = dataclasses.replace(recording.workload, slowdown=contention.slowdown, trip_s=trip_s)
+    least_s = len(attempts) * _OVERHEAD_S / max(len(recording.machines), 1)
+    return Miniature(workload, recording.machines, measured_s, least_s)
 
 
 def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: float) -> Miniature | None:
