@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.live import Live
 
 from gpuflow.analysis.vocabulary import peak_words
+from gpuflow.cli.aftermath import opening_sentences
 from gpuflow.cli.output import plain, print_line, print_table
-from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
+from gpuflow.units import format_energy, format_seconds, format_size
 
 Snapshot: TypeAlias = dict[str, Any]
 
@@ -53,7 +54,10 @@ def showing_progress(snapshots: Callable[[], list[Snapshot]]) -> Iterator[None]:
 def print_summaries(snapshots: list[Snapshot], *, interrupted_by: str | None = None, hints: Sequence[str] = ()) -> None:
     worked = [snapshot for snapshot in snapshots if snapshot["attempts"]]
     for snapshot in worked:
-        _print_summary(snapshot, is_interrupted=bool(interrupted_by) and snapshot is snapshots[-1])
+        # Only the last run is judged, and none after a signal, so that the end is never slow.
+        is_judged = snapshot is worked[-1] and not interrupted_by
+        opening = opening_sentences(snapshot["store"], snapshot["run_id"]) if is_judged else []
+        _print_summary(snapshot, opening, is_interrupted=bool(interrupted_by) and snapshot is snapshots[-1])
     if interrupted_by:
         print_line(f"The script was interrupted by {interrupted_by} before it had finished.", stderr=True)
     elif not worked:
@@ -71,13 +75,15 @@ def _progress_line(snapshot: Snapshot) -> str:
     )
 
 
-def _print_summary(snapshot: Snapshot, *, is_interrupted: bool) -> None:
+def _print_summary(snapshot: Snapshot, opening: Sequence[str], *, is_interrupted: bool) -> None:
     statuses = ", ".join(f"{count:,} {status}" for status, count in snapshot["attempts"].items())
     title = f"gpuflow run {snapshot['run_id']}{' (interrupted)' if is_interrupted else ''}"
     print_line(f"\n{title}: {statuses} in {format_seconds(snapshot['elapsed_s'])}", stderr=True)
+    for sentence in opening:
+        print_line(sentence, stderr=True)
     functions = sorted(snapshot["functions"], key=lambda totals: -totals["seconds"])[:_FUNCTIONS_SHOWN]
     print_table(
-        ["Function", "Attempts", "Task time", "Highest peak", "Predicted", "Too low"],
+        ["Function", "Attempts", "Task time", "Highest peak", "Predicted"],
         [
             (
                 totals["function"],
@@ -85,7 +91,6 @@ def _print_summary(snapshot: Snapshot, *, is_interrupted: bool) -> None:
                 format_seconds(totals["seconds"]),
                 peak_words(totals["max_peak_bytes"], totals["max_peak_is_lower_bound"]),
                 f"{totals['predicted']:,}",
-                f"{totals['too_low']:,}" if totals["predicted"] else UNKNOWN,
             )
             for totals in functions
         ],

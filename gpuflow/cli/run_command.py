@@ -11,6 +11,7 @@ from functools import partial
 import click
 import dask.config
 
+from gpuflow.cli.aftermath import LaunchClock
 from gpuflow.cli.hints import hints_for
 from gpuflow.cli.options import script_options
 from gpuflow.cli.output import print_line
@@ -82,11 +83,12 @@ def main(
     _warn_of_late_options(loaded)
     if not address:
         StoreWriter(config["gpuflow.store"]).close()
-    has_started_cluster = False
+    has_started_cluster, clock = False, LaunchClock()
 
     @contextmanager
     def stand_in() -> Iterator[StandIn]:
         nonlocal has_started_cluster
+        clock.note_cluster_wanted()
         with ExitStack() as stack:
             if is_in_process:
                 client, get = stack.enter_context(in_process_cluster(threads))
@@ -119,6 +121,8 @@ def main(
         advice = "--mps had no effect, as the script has a cluster of its own; use gpuflow.local_cluster(mps=True)"
         warnings.warn(advice, GpuflowWarning, stacklevel=1)
     exit_code = report_ending(error)
+    if not address:
+        clock.record(attached.last_snapshots())
     if not quiet and summary.acquire(blocking=False):
         snapshots = attached.snapshots()
         if isinstance(error, KeyboardInterrupt):
