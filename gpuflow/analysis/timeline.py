@@ -36,11 +36,6 @@ class Timeline:
         """For how long any attempt ran."""
         return float(self._steps_s[self._running > 0].sum())
 
-    @property
-    def lone_share(self) -> float:
-        """Of the attempts, those that became ready when no other ran or waited, as in a chain."""
-        return float((np.append(self._running + self._waiting, 0)[self._ready] <= 1).mean())
-
     def waiting_s(self, rows: Mask) -> float:
         """For how long any of these waited."""
         return float(self._steps_s[self._counts(self._ready[rows], self._started[rows]) > 0].sum())
@@ -49,9 +44,9 @@ class Timeline:
         """For how long none ran or waited, up to a time since the epoch."""
         return float(np.interp(until_s - self._start_s, self._times_s, self._summed(self._steps_s * self._is_empty)))
 
-    def ready_without_pauses_s(self) -> Floats:
-        """When each attempt became ready, on a clock that stands still while none runs or waits."""
-        return self._summed(self._steps_s * ~self._is_empty)[self._ready]
+    def ready_in_running_s(self) -> Floats:
+        """When each attempt became ready, on a clock that stands still while none runs."""
+        return self._summed(self._steps_s * (self._running > 0))[self._ready]
 
     def stalled_share_of_others(self, stalled_s: Floats) -> Floats:
         """Of the others' time while each attempt ran. The records do not say when in its run each stalled."""

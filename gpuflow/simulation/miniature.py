@@ -30,8 +30,8 @@ class Miniature:
     measured_s: float
     #: The time that the number of tasks alone takes.
     least_s: float
-    #: The script's own, where merging has left them out.
-    pauses_s: float = 0.0
+    #: What the workload leaves out, and any policy pays: Dask's own delays, and the script's pauses after merging.
+    pauses_s: float
     #: The run's seconds in one of the workload's.
     time_scale: float = 1.0
 
@@ -76,11 +76,9 @@ def _task_by_task(run: RecordedRun, contention: Contention, measured_s: float) -
             _stretch(
                 work, float(alone_s.get((row["started_at"], row["duration_s"]), work.duration_s)) / work.duration_s
             )
-    # Stock Dask sends tasks ahead to its workers, so only a lone one waits for the scheduler.
-    trip_s = max(recording.workload.trip_s * Timeline(run).lone_share, _OVERHEAD_S)
-    workload = dataclasses.replace(recording.workload, slowdown=contention.slowdown, trip_s=trip_s)
+    workload = dataclasses.replace(recording.workload, slowdown=contention.slowdown, trip_s=_OVERHEAD_S)
     least_s = len(attempts) * _OVERHEAD_S / max(len(recording.machines), 1)
-    return Miniature(workload, recording.machines, measured_s, least_s)
+    return Miniature(workload, recording.machines, measured_s, least_s, _dasks_own_s(run, Timeline(run)))
 
 
 def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: float) -> Miniature | None:
@@ -98,7 +96,7 @@ def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: fl
         )
         for device in devices[:_MOST_DEVICES]
     ]
-    ready_s = timeline.ready_without_pauses_s()
+    ready_s = timeline.ready_in_running_s()
     order = np.argsort(ready_s, kind="stable")
     summed_s = np.cumsum((contention.alone_s + _OVERHEAD_S)[order] * ~attempts.status.is_in("restarted", "lost")[order])
     middles_s = (np.arange(MOST_WORKS) + 0.5) * summed_s[-1] / MOST_WORKS
@@ -114,9 +112,16 @@ def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: fl
         )
         for row, count in zip(order[places].tolist(), slices.tolist(), strict=True)
     ]
-    pauses_s = timeline.empty_s(last_s) - timeline.empty_s(first_s)
+    pauses_s = timeline.empty_s(last_s) - timeline.empty_s(first_s) + _dasks_own_s(run, timeline)
     workload = Workload([Phase(works)], contention.slowdown, trip_s=0.0)
     return Miniature(workload, machines, last_s - first_s, len(attempts) * _OVERHEAD_S / len(devices), pauses_s)
+
+
+def _dasks_own_s(run: RecordedRun, timeline: Timeline) -> float:
+    """The time in which nothing ran, though gpuflow held nothing back."""
+    _, shares_s = timeline.shares_of_waiting()
+    is_fetching = run.attempts.fetch_s > 0  # the simulator times transfers itself
+    return float(shares_s[run.attempts.wait_reason.is_in(None, "threads", "no_worker") & ~is_fetching].sum())
 
 
 def _threads_of(run: RecordedRun, device_id: str) -> int:

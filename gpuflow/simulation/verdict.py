@@ -77,7 +77,7 @@ def _simulate(model: Miniature, threads: int | None) -> Alternative:
     result = Simulator(model.workload, machines, Unmetered()).run()
     if result.errors:
         raise GpuflowError(next(iter(result.errors.values())))
-    estimated_s = max(result.makespan_s * model.time_scale, model.least_s) + model.pauses_s
+    estimated_s = max(result.makespan_s * model.time_scale + model.pauses_s, model.least_s)
     most_threads = max(machine.threads for machine in machines)
     return Alternative(
         most_threads, estimated_s, estimated_s / model.measured_s, result.peak_bytes, result.overflows > 0

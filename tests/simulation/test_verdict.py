@@ -101,3 +101,13 @@ def test_a_co_tenant_that_was_stalled_slowed_nobody(tmp_path):
     stalled = attempt("b", start=100, end=110, concurrency=2, stalled_s=10.0, duration_s=0.0)
     rows = [attempt("a", start=100, end=110, concurrency=2), stalled]
     assert judged(tmp_path, rows, "second", "cuda", start=100).one_per_device.speed_up == pytest.approx(1, rel=0.03)
+
+
+@pytest.mark.parametrize("count", [20, 2 * MOST_WORKS])
+def test_a_chain_gains_nothing_and_a_slow_scheduler_counts_on_every_side(tmp_path, count):
+    links = [
+        attempt(str(n), start=n + 0.2, end=n + 1, ready_at=n, concurrency=1, dependencies=[str(n - 1)])
+        for n in range(count)
+    ]
+    found = judged(tmp_path, links)
+    assert (found.one_per_device.speed_up, found.unmanaged.speed_up) == pytest.approx((1, 1), rel=0.02)
