@@ -47,6 +47,7 @@ class Demand:
         # A task is refused by a device that is smaller than it declares, however little it then uses.
         self._held_bytes = np.fmax(self.own_bytes, attempts.declared_bytes) + input_bytes * growth.inputs
         self._kept_bytes = self._kept_by_earlier_tasks() * growth.peak
+        self._outgrown_bytes = self._outgrown_alone() * growth.peak
         #: Beside a GPU.
         self.ram_bytes = floats(attempts.table["host_peak_bytes"]) * growth.peak
         self.duration_s = attempts.duration_s * growth.time
@@ -62,7 +63,8 @@ class Demand:
 
     def largest_task(self) -> tuple[str | None, float | None]:
         """The function that needs most of a device, and its bytes with all that must stay there beside it."""
-        needs = np.where(self._is_on_device, self._held_bytes + self._kept_bytes, math.nan)
+        needs = np.fmax(self._held_bytes + self._kept_bytes, self._outgrown_bytes)
+        needs[~self._is_on_device] = math.nan
         if np.isnan(needs).all():
             return None, None
         row = int(np.nanargmax(needs))
@@ -161,6 +163,15 @@ class Demand:
         # One whose inputs alone were too large never started. It is given as much again for its result.
         is_unstarted = np.isnan(with_room) & np.isnan(attempts.declared_bytes) & (input_bytes > 0)
         return np.where(self._ran_out, np.where(is_unstarted, input_bytes, with_room), attempts.peak_bytes)
+
+    def _outgrown_alone(self) -> Floats:
+        """For a task that overflowed with no co-tenant, its device and the overflow: whatever was in its way stays."""
+        attempts, sizes_bytes = self._attempts, np.full(len(self._attempts), math.nan)
+        for device_id, device in self._run.devices.items():
+            rows = self._run.positions_on(device_id)
+            rows = rows[attempts.concurrency[rows] == 1]
+            sizes_bytes[rows] = attempts.overflow_bytes[rows] + (device["capacity_bytes"] or math.nan)
+        return sizes_bytes
 
     def _kept_by_earlier_tasks(self) -> Floats:
         """For each attempt, the leftovers that were on its device before it ended."""

@@ -76,12 +76,17 @@ class _Scaler:
         attempts, growth = self._attempts, self._growth
         began_s = np.nan_to_num(attempts.started_at, nan=np.inf)
         kinds = [rows for _, rows in attempts.kind.groups()]
-        unscaled_s: dict[str, float] = {}
+        is_scaled = np.zeros(len(attempts), bool)
         for rows in sorted(kinds, key=lambda rows: began_s[rows].min()):
-            function = str(attempts.function.at(rows[0]))
-            if not self._scale_kind(function, rows):
+            is_scaled[rows] = self._scale_kind(str(attempts.function.at(rows[0])), rows)
+            if not is_scaled[rows[0]]:
                 self._output_factors[rows] = 1.0
-                unscaled_s[function] = unscaled_s.get(function, 0.0) + float(np.nansum(attempts.duration_s[rows]))
+        unscaled_s = {
+            str(function): float(np.nansum(attempts.duration_s[left]))
+            for function, rows in attempts.function.groups()
+            # One line of a script makes many kinds, some of which only pass constants along.
+            if len(left := rows[~is_scaled[rows]]) == len(rows) or is_data(attempts.peak_bytes[left], np.zeros(1))
+        }
         growth.unscaled = sorted(unscaled_s, key=lambda function: -unscaled_s[function])
         times = f"{self._scale:g} times"
         growth.assumptions.append(
@@ -115,13 +120,23 @@ class _Scaler:
         if not memory.is_measured:
             self._proportional[function] = None
         sizes = np.where(sizes > 0, sizes, 1.0)
-        growth.peak[rows] = memory.factors(sizes, ratios)
+        growth.peak[rows] = 1 + self._growing_shares(rows, sizes) * (memory.factors(sizes, ratios) - 1)
         outputs = self._output_bytes[rows]
         of_output = fit_scaling(sizes[some], outputs[some], MEMORY_ERROR)
         is_passed_on = is_data(outputs, np.zeros(1))
         self._output_factors[rows] = of_output.factors(sizes, ratios) if is_passed_on else 1.0
         growth.time[rows] = self._time_factors(rows, some, sizes, ratios)
         return True
+
+    def _growing_shares(self, rows: Positions, sizes: Floats) -> Floats:
+        """Of each peak. In resident memory, a kind's first task also pays for starting its libraries."""
+        attempts, shares = self._attempts, np.ones(len(rows))
+        first = int(np.argmin(np.nan_to_num(attempts.started_at[rows], nan=np.inf)))
+        rates = np.nan_to_num(attempts.peak_bytes[rows] / sizes)
+        usual = np.delete(rates, first).max(initial=0)
+        if attempts.peak_method.at(rows[first]) == "process_rss" and 0 < usual < rates[first]:
+            shares[first] = usual / rates[first]
+        return shares
 
     def _input_factors(self, rows: Positions) -> Floats:
         """An input that no recorded task made was scattered, and grows like a file."""

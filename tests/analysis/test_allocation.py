@@ -153,3 +153,10 @@ def test_snakemake_rules_get_a_profile_and_only_those_on_a_gpu_ask_for_one(tmp_p
             "b": {"mem_mb": 2700, "runtime": 3},
         }
     }
+
+
+@pytest.mark.parametrize(("concurrency", "need_gb"), [(1.0, 13), (2.0, 8)])
+def test_a_task_that_overflowed_alone_gets_a_device_larger_by_that_much(tmp_path, concurrency, need_gb):
+    slowed = attempt("a", 0, 1, 8 * GB, concurrency=concurrency, extra={"overflow_bytes": 3 * GB})
+    advice = recommend(tmp_path, [slowed], devices=[{**gpus(1, 1)[0], "capacity_bytes": 10 * GB}])
+    assert advice.least_device_bytes == pytest.approx(need_gb * GB * 1.1 + HEADROOM)

@@ -64,6 +64,12 @@ def test_an_import_in_the_first_task_is_not_multiplied(tmp_path):
     assert recommend_allocation(tmp_path, scale=4).elapsed_s == pytest.approx(20 + 4 * 4)
 
 
+def test_the_resident_memory_that_only_the_first_task_took_is_not_multiplied(tmp_path):
+    sampled = {"output_bytes": 5 * MB, "peak_method": "process_rss"}
+    write_run(tmp_path, "r", [on_host(f"a{s}", "read", s, s + 1, mb, **sampled) for s, mb in enumerate((60, 10, 10))])
+    assert needs_mb(tmp_path) == pytest.approx(50 + 4 * 10)
+
+
 def test_the_ram_grows_with_the_data_and_not_with_the_libraries(tmp_path):
     samples = [{"device_id": "d0", "extra": {"peak_rss_bytes": gb * 10**9}} for gb in (6, 16)]
     write_run(tmp_path, "r", [on_host("a", peak=10_000, output_bytes=10**10)], samples=samples)
