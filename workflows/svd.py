@@ -23,11 +23,12 @@ SINGULAR_VALUES = np.geomspace(1, 1e-6, COLUMNS)
 
 def write_block(path: Path, rows: int, right_vectors: Any) -> None:
     """Cosine waves are orthonormal columns, so all the blocks together have exactly the chosen singular values."""
-    np.save(path, idct(SINGULAR_VALUES[:, None] * right_vectors / BLOCKS**0.5, n=rows, axis=0, norm="ortho"))
+    idct(SINGULAR_VALUES[:, None] * right_vectors / BLOCKS**0.5, n=rows, axis=0, norm="ortho").tofile(path)
 
 
 def read_block(path: Path) -> Any:
-    return array_module().asarray(np.load(path))
+    """Raw numbers: `np.load` parses a header with `ast`, which early Python 3.11 cannot do in two threads at once."""
+    return array_module().asarray(np.fromfile(path).reshape(-1, COLUMNS))
 
 
 def to_list(values: Any) -> Any:
@@ -39,7 +40,7 @@ def build(scale: float = 1.0, seed: int = 0, workdir: Path = Path()) -> list[Any
     right_vectors = np.linalg.qr(random.standard_normal((COLUMNS, COLUMNS))).Q
     blocks = []
     for index in range(BLOCKS):
-        path, rows = workdir.absolute() / f"block{index}.npy", 256 * max(int(scale * random.uniform(30, 110)), 1)
+        path, rows = workdir.absolute() / f"block{index}.f64", 256 * max(int(scale * random.uniform(30, 110)), 1)
         write_block(path, rows, right_vectors)
         blocks.append(da.from_delayed(dask.delayed(read_block)(path), (rows, COLUMNS), dtype=float))
     _, values, _ = da.linalg.tsqr(da.concatenate(blocks), compute_svd=True)
