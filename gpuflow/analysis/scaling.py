@@ -180,7 +180,9 @@ class _Scaler:
         scaling = fit_scaling(sizes[some], work_s[some], TIME_ERROR)
         shares = np.ones(len(rows))
         shares[is_timed] = scaling.typical(sizes[is_timed], work_s[is_timed]) / work_s[is_timed]
-        return 1 + shares * (scaling.factors(sizes, ratios) - 1)
+        # Where the times show nothing, a task still has to fill its memory.
+        factors = scaling.factors(sizes, ratios) if scaling.curve else np.maximum(ratios, self._growth.peak[rows])
+        return 1 + shares * (factors - 1)
 
 
 def _items(lists: pa.ChunkedArray) -> tuple[pa.Array, Positions]:
