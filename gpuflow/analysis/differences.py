@@ -131,7 +131,9 @@ def _setup(run: RecordedRun) -> dict[str, object]:
 
 def _inputs(run: RecordedRun) -> dict[str, FileVersion]:
     written = {file.path for _, file in files_in(run.attempts.table["output_files"])}
-    files = {file.path: file for _, file in files_in(run.attempts.table["input_files"]) if file.path not in written}
+    read = (file for _, file in files_in(run.attempts.table["input_files"]) if file.path not in written)
+    # Each reader of a dataset has the time of its own part, so the newest stands for the whole.
+    files = {file.path: file for file in sorted(read, key=lambda file: file.mtime.timestamp() if file.mtime else 0.0)}
     return dict(sorted(files.items()))
 
 
