@@ -141,6 +141,9 @@ def _cores_per_device(run: RecordedRun, concurrency: Floats) -> float:
         is_crowded := (attempts.cpu_wait_s > _CROWDED_SHARE * attempts.cpu_s) & (attempts.duration_s > 0)
     ]
     if (total(crowded.duration_s) or 0) > (total(attempts.duration_s) or 0) / 2:
-        got = crowded.cpu_s.sum() / (crowded.duration_s / concurrency[is_crowded]).sum()
+        wanted_s = crowded.cpu_s + crowded.cpu_wait_s
+        # Its co-tenants are taken to want a core for the same share of their time.
+        rivals = (concurrency[is_crowded] - 1) * np.minimum(wanted_s / crowded.duration_s, 1)
+        got = crowded.cpu_s.sum() / (wanted_s / (1 + rivals)).sum()
         cores = min(cores, float(got) or np.inf)
     return cores

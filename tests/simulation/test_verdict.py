@@ -111,3 +111,8 @@ def test_a_chain_gains_nothing_and_a_slow_scheduler_counts_on_every_side(tmp_pat
     ]
     found = judged(tmp_path, links)
     assert (found.one_per_device.speed_up, found.unmanaged.speed_up) == pytest.approx((1, 1), rel=0.02)
+
+
+def test_tasks_that_sleep_on_a_busy_node_still_gain_by_more_threads(tmp_path):
+    found = judged(tmp_path, waves([4] * 16, lambda _: 1, lambda _: {"cpu_s": 0.01, "cpu_wait_s": 0.02}))
+    assert found.unmanaged.speed_up == pytest.approx(0.5, rel=0.05)
