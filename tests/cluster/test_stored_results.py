@@ -129,12 +129,12 @@ def fill_cache():
     CACHE.append(block(150))
 
 
-def test_a_global_cache_is_named_when_it_leaves_no_room(client, store):
+def test_a_task_overflows_when_a_global_cache_leaves_no_room(client, store):
     try:
         with attached(client, store, probe_patience="50ms"):
             results([client.submit(fill_cache)])
-            with pytest.raises(gpuflow.DoesNotFit, match="cannot be spilled hold 150 MB"):
-                results([client.submit(hold_mb, 100)])
+            results([client.submit(hold_mb, 100, key="late")])
+        assert rows(store, key="late")[0]["extra"]["overflow_bytes"] == 100 * MB
     finally:
         CACHE.clear()
 
