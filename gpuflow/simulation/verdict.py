@@ -106,8 +106,8 @@ def _unmanaged_words(unmanaged: Alternative, model: Miniature) -> str:
         return ""
     words = f", and {format_seconds(unmanaged.estimated_s)} with {threads} threads"
     if unmanaged.runs_out_of_memory:
-        capacity_bytes = min(machine.capacity_bytes for machine in model.machines)
-        words += f" if the device had {format_size(unmanaged.peak_bytes)} instead of {format_size(capacity_bytes)}"
+        needed, had = map(format_size, (unmanaged.peak_bytes, min(each.capacity_bytes for each in model.machines)))
+        words += f" if the device had {'a little more than' if needed == had else needed + ' instead of'} {had}"
     return words
 
 
