@@ -105,7 +105,8 @@ class StoredResults:
         if await resident_bytes(Effort.POOLS) <= target_bytes:
             return Spillable.MAYBE
         for key in self._hook.least_recently_used():
-            was_evicted = key not in keep and not self._hook.is_needed(key) and self.evict(key)
+            may_go = key not in keep or (thorough and _pins_far_more(self._hook.resident.get(key)))
+            was_evicted = may_go and not self._hook.is_needed(key) and self.evict(key)
             if was_evicted and await resident_bytes(Effort.POOLS) <= target_bytes:
                 return Spillable.MAYBE
         if thorough and await resident_bytes(Effort.EVERYTHING) <= target_bytes:
@@ -142,6 +143,15 @@ def _would_change(value: object) -> bool:
     return any(
         array.filename if isinstance(array, np.memmap) else getattr(array, "grad_fn", None) is not None
         for array in arrays_in(value)
+    )
+
+
+def _pins_far_more(value: object) -> bool:
+    """A small view keeps its whole array, and comes back from a spill as a copy of its own size."""
+    return any(
+        getattr(getattr(array, "base", None), "nbytes", 0) > 2 * array.nbytes
+        for array in arrays_in(value)
+        if hasattr(array, "nbytes")
     )
 
 

@@ -154,3 +154,11 @@ def test_a_mapped_file_larger_than_the_device_is_used_where_it_lies_and_never_sp
         wait(written, TIMEOUT_S)
         assert {future.status for future in written} == {"finished"}
     assert np.fromfile(path, "u1", 25).tolist() == [1] * 24 + [0]
+
+
+def test_an_input_that_is_a_small_view_lets_go_of_its_array_when_its_task_has_no_room(client, store):
+    use = gpuflow.task(peak_bytes=100 * MB)(lambda edge: int(edge[0]) + block(100).size)
+    with attached(client, store):
+        edge = client.submit(lambda: filled(150, 7)[:MB])
+        assert results([client.submit(use, edge, key="use")]) == [100 * MB + 7]
+    assert "overflow_bytes" not in rows(store, key="use")[0]["extra"]
