@@ -11,6 +11,7 @@ from functools import reduce
 import pyarrow.compute as pc
 
 from gpuflow.analysis.allocation import card_for
+from gpuflow.analysis.attempts import kind_named
 from gpuflow.analysis.completion import complete
 from gpuflow.analysis.reach import Factors, Step, edge_of, steps_beyond, trust_in
 from gpuflow.analysis.vocabulary import listed
@@ -74,7 +75,7 @@ def predict(
     target = None if device is None else catalogue.named(device)
     if target and backend not in (None, target.backend):
         raise InputError(f"{target.model} is a {target.backend} device, so it does not go with --backend {backend}")
-    backend, kind = _find_kind(history, kind, target.backend if target else backend)
+    backend, kind = _find_kind(history, kind_named(store, kind), target.backend if target else backend)
     rows = history.rows(backend, kind)
     latest = _of_latest_version(rows)
     smallest_first = sorted(latest, key=lambda row: row["peak_bytes"] or 0)
