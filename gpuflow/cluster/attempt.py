@@ -114,6 +114,7 @@ class Attempt:
         self._answer: threading.Lock | None = None
         self._action, self._is_unlimited = LimitAction.REFUSE, False
         self._overflow_limit_bytes, self._overflow_until_s = 0, 0.0
+        self._asked_in_thread = False
         self._wanted_bytes, self._blocked_at = 0, 0.0
         self.cancelled = threading.Event() if terms.external else _NEVER
 
@@ -198,9 +199,11 @@ class Attempt:
         self.error_text = f"{type(error).__name__}: {_text_of(error)}"
         is_memory_error = isinstance(error, Aborted) or self._backend.is_out_of_memory(error)
         may_be_memory_error = self.backend == "cuda" and may_be_out_of_memory(error)
-        follows_refusal = self.program or ((is_memory_error or may_be_memory_error) and not _is_tasks_own(error))
-        if self.refusal is not None and follows_refusal:
-            self.refused_by_meter, self.error_text = True, f"{type(self.refusal).__name__}: {self.refusal}"
+        if self.refusal is not None and (is_memory_error or may_be_memory_error or self.program):
+            # The driver's refusal is only a status, so the first error that anyone raises for it is no recovery.
+            has_recovered = self._asked_in_thread or error.__context__ is not None
+            if self.program or not (has_recovered and _is_tasks_own(error)):
+                self.refused_by_meter, self.error_text = True, f"{type(self.refusal).__name__}: {self.refusal}"
         elif self.restart_reason is None:
             if not self.program:
                 self.poisoned = self._backend.is_poisoned_by(error)
@@ -244,6 +247,7 @@ class Attempt:
             has_leave = time.monotonic() < self._overflow_until_s
             if has_leave and overflow_bytes + wanted_bytes - self.live_bytes <= self._overflow_limit_bytes:
                 return LimitAction.OVERFLOW
+            self._asked_in_thread = threading.get_ident() == self.thread_id
             answer = self._answer = threading.Lock()
             answer.acquire()
             self._wanted_bytes, self._blocked_at = wanted_bytes + overflow_bytes, time.time()

@@ -319,13 +319,13 @@ class Retries:
         retry = self.note(task)
         retry.out_of_memory_count += 1
         was_last_resort = retry.exclusive and task.retry is retry and lease.is_exclusive
-        had_most = lease.size_bytes + task.input_bytes >= (1 - _NEGLIGIBLE_SHARE) * worker.reach_bytes
+        had_most = lease.most_bytes + task.input_bytes >= (1 - _NEGLIGIBLE_SHARE) * worker.reach_bytes
         had_everything = (had_most and not lease.had_co_tenants) or (
             was_last_resort and (had_most or worker.device.soft)
         )
         if was_last_resort and not had_everything:
             # Stuck tasks or other processes held the rest, so it now waits for more than it had.
-            retry.floor_bytes = lease.size_bytes + int(_NEGLIGIBLE_SHARE * worker.reach_bytes)
+            retry.floor_bytes = lease.most_bytes + int(_NEGLIGIBLE_SHARE * worker.reach_bytes)
         if had_everything:
             if (may_refuse or worker.device.soft) and larger_worker(self._ledger, task, worker, 0) is None:
                 self.forget(_identity(task))

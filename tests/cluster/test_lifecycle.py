@@ -180,7 +180,7 @@ def test_a_restricted_task_waits_for_a_paused_worker_that_can_hold_it(store):
 
 def test_a_task_waits_for_the_largest_worker_to_be_restarted(store, signals):
     with host_client(2, 2, processes=True) as client, attached(client, store, {"0": "20MB", "1": "200MB"}):
-        future = client.submit(hold_until, signals, 100)
+        future = client.submit(gpuflow.task(restartable=True)(hold_until), signals, 100)
         signals.wait("holding")
         os.kill(client.cluster.workers[1].pid, signal.SIGKILL)
         signals.wait("holding", 2)

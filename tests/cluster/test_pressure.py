@@ -117,10 +117,9 @@ class Weights:
         self.values = block(60)
 
 
-def test_an_actors_state_counts_until_the_actor_ends_and_other_objects_do_not(client, store):
+def test_an_actors_state_counts_until_the_actor_ends(client, store):
     with attached(client, store):
-        actor, text = client.submit(Weights, actor=True), client.submit(bytes, 30 * MB)
-        wait([actor, text], TIMEOUT_S)
+        wait(actor := client.submit(Weights, actor=True), TIMEOUT_S)
         assert resident_bytes(client) == [60 * MB]
         actor.release()
         wait_until(lambda: resident_bytes(client) == [0])

@@ -41,7 +41,9 @@ def test_after_a_fault_a_task_that_waits_for_another_does_not_hang(store, monkey
 def test_a_late_worker_that_cannot_run_gpuflow_runs_what_only_it_can(client, store, monkeypatch):
     with pytest.warns(GpuflowWarning, match="cannot run on worker") as caught, attached(client, store):
         monkeypatch.setattr("gpuflow.cluster.worker.check_worker", lambda _: 1 / 0)
-        pinned = [client.submit(hold_mb, 1, workers=[1], pure=False) for _ in range(4)]
+        pinned = [client.submit(hold_mb, 1, resources={"late": 1}, pure=False) for _ in range(4)]
+        spec = client.cluster.new_spec
+        client.cluster.new_spec = {**spec, "options": {**spec["options"], "resources": {"late": 8}}}
         client.cluster.scale(2)
         assert most_held_bytes(results(pinned)) == MB
         wait_until(lambda: caught.list)

@@ -7,6 +7,7 @@ from distributed import Event, wait
 import gpuflow
 from tests.cluster.tasks import Signals
 from tests.clusters import MB, TIMEOUT_S, results, rows
+from tests.cuda import work
 from tests.cuda.clusters import attached
 
 
@@ -81,3 +82,15 @@ def test_the_retry_is_not_one_of_the_users(one_worker, store, tmp_path):
 
     with attached(client, store):
         assert results([client.submit(fail_twice, retries=1)]) == [3]
+
+
+def test_an_error_of_its_own_after_a_refusal_is_neither_replaced_nor_retried(one_worker, store):
+    def fail():
+        try:
+            work.train(2000 * MB)
+        except RuntimeError as error:
+            raise MemoryError("my own") from error
+
+    with attached(one_worker[1], store), pytest.raises(MemoryError, match="my own"):
+        results([one_worker[1].submit(fail)])
+    assert len(rows(store)) == 1

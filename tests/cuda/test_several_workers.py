@@ -169,10 +169,10 @@ def test_a_librarys_vague_error_is_retried_with_room_and_stands_if_it_comes_alon
 
 def test_unequal_gpus_in_rotated_orders_are_each_counted_once(machine, store):
     machine.reset(card(0, 300 * MB), card(1, 1000 * MB))
-    spare_bytes = CONTEXT_BYTES + HEADROOM_BYTES
+    spare_bytes, movable = CONTEXT_BYTES + HEADROOM_BYTES, gpuflow.task(restartable=True)(work.hold)
     with fake_client(machine, ["0,1", "1,0"]) as client, attached(client, store):
         assert capacities(client) == {uuid_of(0): 300 * MB - spare_bytes, uuid_of(1): 1000 * MB - spare_bytes}
-        spans = results(client.map(work.hold, [size * MB for size in (600, 700, 100, 120, 650, 90, 110, 80)]))
+        spans = results(client.map(movable, [size * MB for size in (600, 700, 100, 120, 650, 90, 110, 80)]))
     assert {gpu for _, _, size, gpu in spans if size > 300 * MB} == {"1"}
     assert sorted(row["device_id"] for row in rows(store, "devices")) == [uuid_of(0), uuid_of(1)]
 

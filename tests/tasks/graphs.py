@@ -25,7 +25,7 @@ def described(*collections):
 def of_function(name, *collections):
     """The descriptions of the tasks whose readable name includes this function's."""
     everything = described(*collections)
-    found = [description for description in everything if name in description.kind.function.split("+")]
+    found = [each for each in everything if name in (part.partition("@")[0] for part in each.kind.function.split("+"))]
     assert found, f"no task calls {name}, only {sorted({description.kind.function for description in everything})}"
     return found
 
