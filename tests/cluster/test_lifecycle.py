@@ -172,7 +172,7 @@ def test_a_restricted_task_waits_for_a_paused_worker_that_can_hold_it(store):
         large = [client.cluster.workers[1].address]
         client.run(set_status, status=Status.paused, workers=large)
         wait_until(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.running)) == 1)
-        future = client.submit(hold_mb, 100, resources={"GPU": 1})
+        future = client.submit(gpuflow.task(restartable=True)(hold_mb), 100, resources={"GPU": 1})
         wait_until(lambda: rows(store))
         client.run(set_status, status=Status.running, workers=large)
         assert future.result(TIMEOUT_S)[2] == 100 * MB
