@@ -70,8 +70,9 @@ def _first(run: RecordedRun, column: str, value: object, backend: str | None) ->
     where = {column: value} | ({"backend": backend} if backend else {})
     found = pa.table(scan(run.store, "attempts", run.run_id, _COLUMNS + _MORE_COLUMNS, encoded=(), first_where=where))
     for row in found.slice(0, 1).to_pylist():
+        row["function"] = row["function"] or UNNAMED
         return Particulars(
-            **{name: row[name] for name in _COLUMNS} | {"function": row["function"] or UNNAMED},
+            **{name: row[name] for name in _COLUMNS},
             features=known_members(row["features"]),
             command=command_line(json_object(row["extra"]).get("command")),
             input_files=_paths(row["input_files"]),

@@ -56,7 +56,8 @@ class Timeline:
         stalled = np.cumsum(np.bincount(self._started, rates, size) - np.bincount(self._ended, rates, size))[:-1]
         _, all_stalled_s = self._shares(self._started, self._ended, self._steps_s * stalled)
         _, all_s = self._shares(self._started, self._ended, self._steps_s * self._running)
-        return np.clip((all_stalled_s - own_s) / np.maximum(all_s - spans_s, 1e-6), 0, 1)
+        shares: Floats = np.clip((all_stalled_s - own_s) / np.maximum(all_s - spans_s, 1e-6), 0, 1)
+        return shares
 
     def shares_of_running(self) -> tuple[Floats, Floats]:
         """How long each attempt ran, and its share of the wall time if those that run divide each moment."""

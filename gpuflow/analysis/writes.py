@@ -48,7 +48,7 @@ class FileUse:
 
     @property
     def newest_s(self) -> float | None:
-        return self.file.mtime and self.file.mtime.timestamp()
+        return self.file.mtime.timestamp() if self.file.mtime else None
 
     @property
     def is_of_dataset(self) -> bool:
