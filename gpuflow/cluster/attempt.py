@@ -32,7 +32,7 @@ from gpuflow.devices import (
 )
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
-from gpuflow.tasks import redact_error, redact_text, stat_files
+from gpuflow.tasks import redact_inputs, redact_text, stat_files
 
 #: In characters. An error may quote a whole table.
 _LONGEST_ERROR = 2000
@@ -160,7 +160,6 @@ class Attempt:
             self.ended_at = self._end()
             self._end_files(accesses)
             self._judge(error)
-            self.error_text = redact_error(self.error_text or "", self._run_spec, data)
             if self.restart_reason is None or self.terms.is_retried_by_owner:
                 if self.refusal and self.refused_by_meter:
                     raise self.refusal.with_traceback(error.__traceback__) from (error if self.program else None)
@@ -178,7 +177,14 @@ class Attempt:
             del result
         finally:
             _thread.attempt = None
+            if self.error_text or (data and (self.input_files or self.output_files)):
+                self._hide_secrets_of(data)
         raise Reschedule
+
+    def _hide_secrets_of(self, data: Any) -> None:
+        told = {"error": self.error_text, "input_files": self.input_files, "output_files": self.output_files}
+        told = redact_inputs(told, self._run_spec, data)
+        self.error_text, self.input_files, self.output_files = told["error"], told["input_files"], told["output_files"]
 
     def _load_inputs_off_device(self, data: Any) -> Any:
         meter = self._backend.meter(0, lambda _: LimitAction.OVERFLOW, has_slot=self.terms.has_slot)

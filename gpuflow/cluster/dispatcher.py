@@ -9,7 +9,7 @@ from distributed import Scheduler
 
 from gpuflow.cluster import protocol
 from gpuflow.cluster.compat.renewal import results_to_renew
-from gpuflow.cluster.compat.scheduler import SchedulerGate, send_to_worker
+from gpuflow.cluster.compat.scheduler import SchedulerGate, requeue, send_to_worker
 from gpuflow.cluster.prediction import Preparation
 from gpuflow.cluster.recorder import Recorder
 from gpuflow.cluster.registry import WorkerRegistry
@@ -154,7 +154,7 @@ class Dispatcher:
 
     def requeue(self, lease: Lease) -> None:
         if self.tasks.get(lease.task.key) is lease.task and not self._is_closed:
-            self.gate.requeue(lease.task.key)
+            requeue(self._scheduler, lease.task.key, lease.worker.id)
 
     def note_workers_changed(self) -> None:
         self._workers_changed = True

@@ -215,8 +215,8 @@ class Returned(NamedTuple):
     """The lease's task never started."""
 
     lease_id: int | None
-    #: The worker has forgotten the task too, so Dask must place it again.
-    must_requeue: bool = False
+    #: Set if the worker has forgotten the task too, so that Dask must place it again.
+    forgotten_key: Hashable | None = None
 
 
 class Blocked(NamedTuple):

@@ -10,7 +10,7 @@ from distributed import Scheduler
 
 from gpuflow.cluster import protocol
 from gpuflow.cluster.capacity import DeviceMonitor, capacity_of
-from gpuflow.cluster.compat.scheduler import add_worker_plugin, remove_worker_plugin, send_to_worker
+from gpuflow.cluster.compat.scheduler import add_worker_plugin, remove_worker_plugin, requeue, send_to_worker
 from gpuflow.cluster.protocol import Joined, Unusable
 from gpuflow.cluster.recorder import Recorder
 from gpuflow.cluster.worker import GpuflowWorkerPlugin
@@ -182,6 +182,9 @@ class WorkerRegistry:
 
 
 def detach_straggler(scheduler: Scheduler, worker: str, run: str, events: bytes, **_: Any) -> None:
-    """A worker that was joining as the run ended would wait for ever for leases."""
-    if any(isinstance(event, Joined) for event in protocol.unpack_events(events)):
-        send_to_worker(scheduler, worker, protocol.pack_orders(run, [protocol.Detach()]))
+    """Late reports of a run that has ended. A worker that was joining, or a task that was taken back, must not wait."""
+    for event in protocol.unpack_events(events):
+        if isinstance(event, Joined):
+            send_to_worker(scheduler, worker, protocol.pack_orders(run, [protocol.Detach()]))
+        elif isinstance(event, protocol.Returned) and event.forgotten_key in scheduler.tasks:
+            requeue(scheduler, event.forgotten_key, worker)

@@ -328,12 +328,12 @@ class GpuflowPlugin(SchedulerPlugin):
     # Workers
 
     def _receive(self, worker: str, run: str, events: bytes, sent_at: float) -> None:
-        if run != self.run_id or worker not in self.scheduler.workers:
+        if worker not in self.scheduler.workers:
             return
         try:
-            if self._stopping or self._has_failed:
+            if self._stopping or self._has_failed or run != self.run_id:
                 detach_straggler(self.scheduler, worker, run, events)
-            if self._has_failed:
+            if self._has_failed or run != self.run_id:
                 return
             if state := self.registry.workers.get(worker):
                 state.clock.note_report(sent_at, time.time())
@@ -387,7 +387,7 @@ class GpuflowPlugin(SchedulerPlugin):
         match event:
             case protocol.Returned():
                 placement.ended(lease, now_s)
-                if event.must_requeue and self.dispatcher:
+                if event.forgotten_key is not None and self.dispatcher:
                     self.dispatcher.requeue(lease)
             case protocol.Blocked():
                 placement.overflowed(lease, event.overflow_bytes, now_s)

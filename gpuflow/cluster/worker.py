@@ -324,7 +324,7 @@ class Agent:
                     self._report(protocol.Returned(lease_id))
             case protocol.RevokeLease(key, lease_id):
                 if self._drop_terms(key, lease_id):
-                    self._report(protocol.Returned(lease_id, must_requeue=self._hook.take_back(key)))
+                    self._report(protocol.Returned(lease_id, key if self._hook.take_back(key) else None))
             case protocol.SpillResults():
                 self._in_background(self._spill(order))
             case protocol.ShareDevice(is_shared):

@@ -226,6 +226,8 @@ class Admission:
     ) -> bool:
         """Where no more room will come, the task gets what there is. Returns whether it was started or failed."""
         task, worker, reclaimer, now_s = lease.task, lease.worker, self._reclaimer, self._now_s
+        if self.filters.co_tenant_reason(lease):  # a lease that was revoked to make room counts until it is back
+            return False
         incoming_bytes = worker.incoming_bytes_for(task)
         room_bytes = max(worker.room_bytes, 0)
         if prospect is not Prospect.COMING:

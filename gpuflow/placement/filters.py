@@ -53,6 +53,8 @@ class Filters:
         if free := [(lease, reason) for lease, reason in options if lease.worker.node not in self._kept_nodes]:
             lease, reason = min(free, key=lambda option: len(option[0].worker.node.leases))
             holders, now_s = self._ledger.node_holders(lease.worker.node, self._now_s), self._now_s
+            if all(each.may_be_polling(self._policy.stall_timeout_s, now_s) for each in holders):
+                return  # they may be waiting for one of the smaller tasks
             left_s = (each.work_s(now_s) if each.duration_s is None else each.remaining_s(now_s) for each in holders)
             self._kept_nodes[lease.worker.node] = reason, max(filter(None, left_s), default=0.0)
 

@@ -1,6 +1,6 @@
 """What a task is, before it runs: its kind, its features and the user's hints."""
 
-from gpuflow.tasks.description import Description, describe, redact_error
+from gpuflow.tasks.description import Description, describe, redact_inputs
 from gpuflow.tasks.files import digest_of, stat_files, stored_path, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
@@ -20,7 +20,7 @@ __all__ = [
     "name_of",
     "noting_origins",
     "redact_argv",
-    "redact_error",
+    "redact_inputs",
     "redact_row",
     "redact_text",
     "secrets_in",

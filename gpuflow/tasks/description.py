@@ -14,7 +14,7 @@ from toolz import curry
 from toolz.functoolz import Compose
 
 from gpuflow.errors import GpuflowWarning
-from gpuflow.records import Features
+from gpuflow.records import Features, Row
 from gpuflow.tasks.features import MAX_FEATURES, Collector
 from gpuflow.tasks.fingerprints import learn_secrets
 from gpuflow.tasks.graph import WRAPPERS, Call, invocations
@@ -137,7 +137,7 @@ def describe(run_spec: Any, inputs: Mapping[Any, ValueSummary | int]) -> Descrip
         )
 
 
-def redact_error(text: str, run_spec: Any, values: Mapping[Any, Any]) -> str:
+def redact_inputs(row: Row, run_spec: Any, values: Mapping[Any, Any]) -> Row:
     """For a worker, which has the values of a task's inputs. The scheduler never sees a scattered password."""
     calls = _TaskCalls()
     secrets: tuple[str, ...] = ()
@@ -146,7 +146,7 @@ def redact_error(text: str, run_spec: Any, values: Mapping[Any, Any]) -> str:
         for invocation in invocations(run_spec, {key: (0, None, None, None, value) for key, value in values.items()}):
             calls.add(*invocation)
         secrets = _collect(calls).secrets
-    return str(redact_row({"error": text}, secrets)["error"])
+    return redact_row(row, secrets)
 
 
 def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> Description:

@@ -17,6 +17,9 @@ from distributed.core import Status
 
 import gpuflow
 from benchmarks.holding import most_held_bytes
+from gpuflow.cluster import protocol
+from gpuflow.cluster.compat.scheduler import send_to_worker
+from gpuflow.cluster.requests import plugin_of
 from gpuflow.errors import ClusterError, DeviceError, GpuflowWarning, InputError, StoreError
 from tests.cluster.tasks import hold_mb, hold_until, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
@@ -397,3 +400,24 @@ def test_a_fault_of_gpuflows_detaches_it_and_loses_no_result(client, store, monk
         monkeypatch.setattr(f"gpuflow.{faulty}", lambda *_: 1 / 0)
         assert results(client.map(identity, range(20))) == list(range(20))
         wait_until(lambda: caught.list)
+
+
+def test_a_task_that_its_worker_took_back_as_the_run_closed_still_runs(store, signals):
+    async def revoke_and_close(dask_scheduler):
+        plugin = plugin_of(dask_scheduler)
+        (lease,) = (each for each in plugin.placement.ledger.leases.values() if each.task.key == "queued")
+        orders = [protocol.RevokeLease("queued", lease.id)]
+        send_to_worker(dask_scheduler, lease.worker.id, protocol.pack_orders(plugin.run_id, orders))
+        await plugin.stop("ok")
+
+    with host_client(threads=2) as client:
+        gpuflow.attach(client, store, backend="host")
+        (worker,) = client.cluster.workers.values()
+        worker.state.nthreads = 1  # so that a task with a lease has to wait there
+        running = client.submit(hold_until, signals, 1)
+        signals.wait("holding")
+        queued = client.submit(identity, 7, key="queued")
+        wait_until(lambda: "queued" in worker.state.tasks)
+        client.sync(revoke_and_close, client.cluster.scheduler)
+        signals.set("go")
+        assert results([running, queued]) == [MB, 7]

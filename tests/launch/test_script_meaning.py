@@ -96,3 +96,23 @@ def test_a_result_may_be_spilled_only_if_nothing_else_holds_a_part(wrap):
     assert not is_held_elsewhere(fresh, [])
     assert is_held_elsewhere(shared, [])
     assert not is_held_elsewhere(shared, [array])
+
+
+def test_a_spill_leaves_its_classes_and_sentinels_as_they_are(tmp_path, store):
+    lines = [
+        "import dask, numpy",
+        "MISSING, SCALE, LOG = object(), 1, []",
+        "class Block:",
+        "    def __init__(self, n): self.values, self.mask = numpy.full(10**7, n, 'u1'), MISSING",
+        "    def scale(self): return LOG.append(1) or SCALE",
+        "blocks = [dask.delayed(Block)(n) for n in range(8)]",
+        "total = dask.delayed(sum)([dask.delayed(lambda block: int(block.values[0]))(each) for each in blocks])",
+        "use = dask.delayed(lambda block, _: block.scale() and block.mask is MISSING and type(block) is Block)",
+        "print(all(dask.compute(*[use(each, total) for each in blocks])), len(LOG))",
+        "SCALE = 5",
+        "print(Block(0).scale())",
+    ]
+    (tmp_path / "script.py").write_text("\n".join(lines))
+    done = gpuflow_command(*RUN, "--store", store, "--capacity", "40MB", "--quiet", "script.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "True 8\n5\n"), done.stderr
+    assert rows(store, "events", event="spill")

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuflow.errors import Stalled
-from gpuflow.placement import Estimate, Node
+from gpuflow.placement import Activity, Estimate, Node
 from gpuflow.placement.ledger import InvalidLeaseTransition
 from gpuflow.placement.state import Lease, Task
 from tests.placement.world import MB, Script, World, script
@@ -68,6 +68,15 @@ def test_only_jobs_that_will_not_delay_a_wide_one_pass_it(world):
     job(world, "short", 1, duration_s=2)
     world.settle()
     assert world.running_keys() == {"running", "short"}
+
+
+def test_a_wide_job_stops_keeping_a_node_whose_job_may_wait_for_a_narrow_one(world):
+    waiter = job(world, "waiter", 1)
+    waiter.awaits, waiter.waits_as = "setter", Activity.BUSY
+    world.settle()
+    jobs = [job(world, "wide", 4), job(world, "setter", 1, duration_s=None)]
+    world.finish()
+    assert {each.outcome for each in jobs} == {"ok"}
 
 
 def test_the_ledger_itself_refuses_to_oversubscribe(world):

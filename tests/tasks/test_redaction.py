@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 from dask._task_spec import Task, TaskRef
 
-from gpuflow.tasks import redact_argv, redact_error, redact_row, redact_text, secrets_in
+from gpuflow.tasks import redact_argv, redact_inputs, redact_row, redact_text, secrets_in
 from gpuflow.tasks.fingerprints import own_fingerprints
 
 
@@ -137,4 +137,9 @@ def test_a_worker_hides_the_secrets_among_a_tasks_inputs():
 
     task = Task("connect", connect, TaskRef("a"), TaskRef("b"), TaskRef("c"))
     values = {"a": {"token": "from-a-task"}, "b": "was-scattered", "c": "db-host"}
-    assert redact_error("db-host refused from-a-task, was-scattered", task, values) == "db-host refused ***, ***"
+    row = {
+        "error": "db-host refused from-a-task, was-scattered",
+        "input_files": [{"path": "http://host/from-a-task/x"}],
+    }
+    hidden = {"error": "db-host refused ***, ***", "input_files": [{"path": "http://host/***/x"}]}
+    assert redact_inputs(row, task, values) == hidden

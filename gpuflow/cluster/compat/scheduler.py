@@ -76,6 +76,10 @@ def send_to_worker(scheduler: Scheduler, address: str, message: dict[str, Any]) 
         scheduler.worker_send(address, message)
 
 
+def requeue(scheduler: Scheduler, key: Any, address: str) -> None:
+    scheduler._reschedule(key, address, stimulus_id=stimulus_id())
+
+
 async def add_worker_plugin(scheduler: Scheduler, plugin: WorkerPlugin) -> None:
     await scheduler.register_worker_plugin(None, pickle.dumps(plugin), PLUGIN_NAME, idempotent=False)
 
@@ -181,9 +185,6 @@ class SchedulerGate:
         finally:
             self._admitted = {}
             scheduler.validate |= spares_checks
-
-    def requeue(self, key: Hashable) -> None:
-        self._scheduler._reschedule(key, stimulus_id=stimulus_id())
 
     def free_keys(self, keys: list[Hashable], address: str) -> None:
         self._scheduler.worker_send(address, {"op": "free-keys", "keys": keys, "stimulus_id": stimulus_id()})

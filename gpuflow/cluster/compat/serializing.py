@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pickle import PickleBuffer
+from types import FunctionType
 from typing import Any
 
 from dask.utils import Dispatch
@@ -20,17 +21,31 @@ from gpuflow.devices.walking import gpu_arrays_in, holds_gpu_memory, library_of
 _SUPERSEDED = frozenset(f"distributed.protocol.{name}" for name in ("cupy", "numpy", "scipy", "serialize", "torch"))
 #: Merely asking for their serialisers imports Numba.
 _NOT_DISPATCHED = frozenset({"cupy", "cupyx", "numba", "rmm"})
+_by_id: dict[int, object] = {}
 
 
-def off_device(value: object) -> object:
+def off_device(value: object, *, stays_in_process: bool = False) -> object:
     """What to give Dask's `serialize` in place of the value."""
-    if not holds_gpu_memory(value):
+    if not (stays_in_process or holds_gpu_memory(value)):
         return value
     from gpuflow.devices import pickling  # it imports NumPy
 
-    pickled, buffers = pickling.dumps(value, _reduce_as_registered)
+    pickled, buffers = pickling.dumps(value, _reduce_in_process if stays_in_process else _reduce_as_registered)
     header = {"serializer": "pickle", "writeable": tuple(not buffer.readonly for buffer in buffers)}
     return Serialized(header, [pickled, *buffers])
+
+
+def _reduce_in_process(value: object) -> Any:
+    """A script's classes, functions and sentinels stay themselves. Copies of them would have globals of their own."""
+    is_code = isinstance(value, type | FunctionType)
+    if type(value) is object or (is_code and (value.__module__ == "__main__" or "<" in value.__qualname__)):  # type: ignore[attr-defined]
+        _by_id[id(value)] = value
+        return _itself, (id(value),)
+    return _reduce_as_registered(value)
+
+
+def _itself(identity: int) -> object:
+    return _by_id[identity]
 
 
 def _reduce_as_registered(value: object) -> Any:

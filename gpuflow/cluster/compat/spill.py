@@ -18,6 +18,7 @@ from distributed.sizeof import safe_sizeof
 from distributed.spill import SpillBuffer
 
 from gpuflow.cluster.compat import missing_from, override, require
+from gpuflow.cluster.compat.by_reference import computes_by_reference
 from gpuflow.cluster.compat.serializing import off_device, sending_gpu_values
 from gpuflow.devices.walking import holds_gpu_memory
 
@@ -174,7 +175,11 @@ class SpillHook:
 
     def _hook_dump(self, slow: Any) -> None:
         dump = slow.dump
-        override(self._undo, slow, "dump", lambda value: dump(off_device(value)))
+
+        def dump_off_device(value: object) -> Any:
+            return dump(off_device(value, stays_in_process=computes_by_reference(self._worker)))
+
+        override(self._undo, slow, "dump", dump_off_device)
 
     def _sort_by_content(self, data: Any) -> None:
         """dask-cuda knows bare arrays and lists of them. It keeps any other value among the host's, as it is."""
