@@ -3,6 +3,7 @@ import os
 import dask
 import pytest
 
+from gpuflow.programs.environment import undo_nannys_variables
 from tests.clusters import host_client
 
 # No test may reach an MPS daemon that this machine runs.
@@ -35,3 +36,10 @@ def _no_default_scheduler_left():
     """Clients that close out of order leave Dask's config asking for one."""
     yield
     dask.config.config.pop("scheduler", None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_variables_of_a_nanny_left():
+    """A nanny sets them in this process too, and later tests would pass them on as the user's."""
+    yield
+    undo_nannys_variables(os.environ)

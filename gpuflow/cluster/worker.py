@@ -33,7 +33,7 @@ from gpuflow.cluster.protocol import GrantLease, LeaseOrder, Order, Outcome, Sam
 from gpuflow.cluster.results import StoredResults
 from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
 from gpuflow.devices.node import node_limits, ram_used_bytes
-from gpuflow.devices.ram.process import read_process_ram
+from gpuflow.devices.ram.process import read_process_ram, resident_parts
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Spillable
 from gpuflow.records import MemoryScope, Status
@@ -467,7 +467,7 @@ class Agent:
         ):
             return
         leased = {lease_id: each for each in self._attempts.values() if (lease_id := each.terms.lease_id) is not None}
-        held_bytes = {lease_id: attempt.meter.ram_bytes for lease_id, attempt in leased.items()}
+        held_bytes = resident_parts({lease_id: attempt.meter.ram_bytes for lease_id, attempt in leased.items()})
         self._events.append(protocol.UsedRam(ram_used_bytes(), held_bytes))
         self._had_claims, self._ram_due_s = has_claims, began_s + (time.monotonic() - began_s) / _RAM_READING_SHARE
 

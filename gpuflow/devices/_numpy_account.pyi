@@ -55,6 +55,9 @@ def take_changes() -> list[tuple[float, int, int, int, int, list[tuple[int, int,
 def take_peak_anonymous_bytes() -> int:
     """The most that any sample has shown since this was last called."""
 
+def untouched_bytes() -> int:
+    """Of NumPy's blocks, what has not been written to, and so takes no RAM yet."""
+
 def trim_heap() -> None:
     """Have malloc give its free pages back to the kernel."""
 

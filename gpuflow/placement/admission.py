@@ -154,6 +154,8 @@ class Admission:
 
     def _start_on_best(self, task: Task, options: list[Lease], *, is_due: bool) -> str | None:
         if len(options) > 1:
+            if any(lease.estimate is None for lease in options):  # it cannot move if it outgrows its device
+                options.sort(key=lambda lease: -lease.worker.reach_bytes)
             options.sort(key=self._scoring.cost_s)
         for lease in options:
             if self._sharing.has_advice and not is_due and self._scoring.is_outscored(lease, self._now_s):

@@ -10,9 +10,10 @@ from tests.cuda.clusters import attached, fake_client
 
 
 def load_then_compute(number):
-    loaded = np.ones(400 * MB, "u1")
+    loaded = np.empty(400 * MB, "u1")  # it takes no RAM until it is filled
     began = time.time()
     work.hold(MB, 0.3)
+    loaded[:] = 1
     return began, time.time(), loaded.nbytes, number
 
 

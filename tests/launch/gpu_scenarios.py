@@ -70,7 +70,9 @@ def grow_then_need_the_card(client):
     size_bytes = device["capacity_bytes"] - 10 * MB
     # There its own worker's context is in the way as well.
     added = next(address for address, worker in workers_of(client).items() if worker["name"] != 0)
-    large = client.submit(work.train, size_bytes, workers=[added], allow_other_workers=True)
+    large = client.submit(
+        gpuflow.task(restartable=True)(work.train), size_bytes, workers=[added], allow_other_workers=True
+    )
     found["large"] = large.result(TIMEOUT_S)[2:] == (size_bytes, found["workers"][0]["pid"])
     wait_until(lambda: len(workers_of(client)) == 1)
     wait_until(lambda: memory_limits(client) == [limit_bytes])

@@ -110,6 +110,14 @@ static void look_at(Pages *pages) {
 }
 
 /* Negative if it cannot be read. */
+int64_t pages_untouched_bytes(void) {
+    int64_t bytes = 0;
+    pthread_mutex_lock(&mutex);
+    for (Pages *pages = filling; pages; pages = pages->next) bytes += pages->bytes - pages->resident_bytes;
+    pthread_mutex_unlock(&mutex);
+    return bytes;
+}
+
 static int64_t read_anonymous_bytes(int64_t *total_bytes) {
     char text[128];
     long long resident, shared;

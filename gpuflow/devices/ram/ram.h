@@ -37,6 +37,8 @@ void pages_remove(Pages *pages, int64_t bytes);
 void pages_removed(Pages *pages, int64_t bytes);
 /* Let the kernel have the pages of a block that is about to be freed. */
 void pages_discard(void *start, int64_t bytes);
+/* Of the blocks, what had not been written to when they were last looked at. */
+int64_t pages_untouched_bytes(void);
 /* The blocks are looked at only if the answer would not be `expected_bytes`. False without procfs. */
 bool pages_read(int64_t expected_bytes, Residency *residency);
 

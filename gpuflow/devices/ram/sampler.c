@@ -302,6 +302,8 @@ FUNCTION(py_take_changes) {
 
 FUNCTION(py_take_peak_anonymous_bytes) { return PyLong_FromLongLong(atomic_exchange(&peak_anonymous_bytes, 0)); }
 
+FUNCTION(py_untouched_bytes) { return PyLong_FromLongLong(pages_untouched_bytes()); }
+
 FUNCTION(py_trim_heap) {
 #ifdef __GLIBC__
     WITHOUT_GIL(malloc_trim(0));
@@ -331,6 +333,7 @@ static PyMethodDef functions[] = {
     {"has_changes", py_has_changes, METH_NOARGS, NULL},
     {"take_changes", py_take_changes, METH_NOARGS, NULL},
     {"take_peak_anonymous_bytes", py_take_peak_anonymous_bytes, METH_NOARGS, NULL},
+    {"untouched_bytes", py_untouched_bytes, METH_NOARGS, NULL},
     {"trim_heap", py_trim_heap, METH_NOARGS, NULL},
     {"bound_heap", py_bound_heap, METH_NOARGS, NULL},
     {NULL},
