@@ -182,7 +182,7 @@ class Attempt:
         raise Reschedule
 
     def _hide_secrets_of(self, data: Any) -> None:
-        told = {"error": self.error_text, "input_files": self.input_files, "output_files": self.output_files}
+        told: Row = {"error": self.error_text, "input_files": self.input_files, "output_files": self.output_files}
         told = redact_inputs(told, self._run_spec, data)
         self.error_text, self.input_files, self.output_files = told["error"], told["input_files"], told["output_files"]
 

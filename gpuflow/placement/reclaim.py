@@ -161,8 +161,12 @@ class Reclaimer:
             stalled_s = self.stalled_s(device, now_s)
             others_could_leave = need_bytes - worker.room_bytes <= device.best_capacity_bytes - device.capacity_bytes
             has_own_overflow = any(ls.overflow_bytes for ls in worker.leases.values() if ls.task is task)
+            # Added workers retire for it, and the last takes it to the first worker. That takes as long as it takes.
+            may_move = task.restartable and len(device.workers) > 1
             return all(lease in quiet or lease.state is LeaseState.BLOCKED for lease in others) and (
-                stalled_s >= policy.grace_s or has_own_overflow or not others_could_leave
+                stalled_s >= (policy.stall_timeout_s if may_move else policy.grace_s)
+                or has_own_overflow
+                or not others_could_leave
             )
         timeout_s = policy.stall_timeout_s * _TIMEOUT_GROWTH ** len(overflowing)
         at_work = [lease for lease in others if lease.state is LeaseState.RUNNING and lease not in quiet]
