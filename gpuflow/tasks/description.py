@@ -253,11 +253,14 @@ def _apply_hints(description: Description, hinted: list[tuple[Hints, Call]], fun
 
 
 def _is_restartable(calls: _TaskCalls) -> bool | None:
-    """A function that says nothing may change its arguments, so every one of a fused task must agree."""
-    answers = [hints.restartable for hints, _ in calls.hinted]
-    if False in answers:
+    """A function that says nothing may change its arguments, so every one of a fused task must agree.
+
+    One that is passed as an argument is the concern of the function that calls it.
+    """
+    if any(hints.restartable is False for hints, _ in calls.hinted):
         return False
-    return True if answers.count(True) >= len(calls.found) else None
+    marked_count = sum(bool(hints.restartable) for hints, call in calls.hinted if call.has_arguments)
+    return True if marked_count >= sum(call.has_arguments for call in calls.found) > 0 else None
 
 
 def _value_of(hint: T | Callable[..., Any] | None, name: str, parse: Callable[[object], T], call: Call) -> T | None:

@@ -87,6 +87,7 @@ def test_a_task_is_restartable_only_if_all_its_functions_are():
     marked = gpuflow.task(restartable=True)(lambda x: x + 1)
     [fused] = of_function("lambda", da.ones(4).map_blocks(marked).map_blocks(lambda x: x + 2))
     assert [task.restartable for task in (of_call(marked, 1), of_call(abs, 1), fused)] == [True, None, None]
+    assert of_call(marked, lambda: 1).restartable and not of_call(map, marked).restartable
 
 
 @pytest.mark.parametrize(
