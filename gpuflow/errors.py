@@ -23,7 +23,7 @@ class DeviceError(GpuflowError, RuntimeError):
 
 # `MemoryError` must be the first base, or Dask cannot unpickle these two.
 class DoesNotFit(MemoryError, GpuflowError):
-    """A task needs more memory than any device open to it can give."""
+    """A task needs more memory than any device that it may use can give. It is a `MemoryError`."""
 
 
 class Stalled(MemoryError, GpuflowError):

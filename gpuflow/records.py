@@ -76,147 +76,144 @@ _TIME = pa.timestamp("us", tz="UTC")
 _INT = pa.int64()
 _REAL = pa.float64()
 _FILES = pa.list_(pa.struct({"path": _TEXT, "size": _INT, "mtime": _TIME}))
+_RUN_ID = (_TEXT, "The run.")
+_EXTRA_COLUMN = (_TEXT, "JSON: whatever has no column.")
 
-RUNS = pa.schema(
-    {
-        "run_id": _TEXT,
-        "name": _TEXT,
-        "source": _TEXT,  # "live", or the format that it was imported from
-        "started_at": _TIME,
-        "command": pa.list_(_TEXT),
-        "script_hash": _TEXT,
-        "git_commit": _TEXT,
-        "versions": _TEXT,
-        "settings": _TEXT,
-        "environment": _TEXT,
-        "extra": _TEXT,
-    }
-)
-
-EVENTS = pa.schema(
-    {
-        "run_id": _TEXT,
-        "time": _TIME,
-        # run_ended (extra.outcome), worker_joined (extra.threads), worker_left, spill (extra.bytes), stall,
-        # warning, calibration
-        "event": _TEXT,
-        "worker": _TEXT,
-        "device_id": _TEXT,
-        "message": _TEXT,
-        "extra": _TEXT,
-    }
-)
-
-DEVICES = pa.schema(
-    {
-        "run_id": _TEXT,
-        "device_id": _TEXT,  # NVML's UUID on `cuda`, the worker's name on `host`
-        "backend": _TEXT,
-        "uuid": _TEXT,
-        "model": _TEXT,
-        "capacity_bytes": _INT,  # what could be leased when the device joined
-        "total_bytes": _INT,
-        "driver": _TEXT,
-        "compute_capability": _TEXT,
-        "host": _TEXT,
-        "extra": _TEXT,
-    }
-)
-
-ATTEMPTS = pa.schema(
-    {
-        "attempt_id": _TEXT,
-        "run_id": _TEXT,
-        "key": _TEXT,
-        "attempt": _INT,  # counts from 1 for each key of a run
-        "kind": _TEXT,  # a readable name and a hash of the function structure, or the name that the user gave
-        "kind_version": _TEXT,  # changes with the code, and with the versions of the libraries that supply it
-        "function": _TEXT,
-        "code_hash": _TEXT,
-        "worker": _TEXT,
-        "device_id": _TEXT,  # null for a task that took no lease
-        "backend": _TEXT,
-        "features": _TEXT,
-        "dependencies": pa.list_(_TEXT),
-        "input_files": _FILES,
-        "output_files": _FILES,
-        "input_bytes": _INT,
-        "status": _TEXT,
-        "error": _TEXT,  # why it failed or was restarted
-        "output_bytes": _INT,
-        "ready_at": _TIME,
-        "started_at": _TIME,
-        "ended_at": _TIME,
-        "duration_s": _REAL,  # stalls excluded
-        "stalled_s": _REAL,
-        # What last held it back: threads, memory, probe, larger_task, growth, spill, read_ahead, exclusive,
-        # opaque, host_memory, cores, resources, no_worker, interference. Null if nothing did.
-        "wait_reason": _TEXT,
-        "neighbours": pa.list_(_TEXT),
-        "concurrency": _REAL,  # mean number of tasks running on its device while it ran, itself included
-        "predicted_bytes": _INT,  # the upper bound
-        "predicted_s": _REAL,
-        "first_lease_bytes": _INT,
-        "final_lease_bytes": _INT,  # the largest that it grew to
-        "overdrawn_bytes": _INT,
-        "peak_bytes": _INT,  # its own allocations: result included, inputs not
-        # Exact: numpy_allocator, cupy_allocator, driver_meter. Sampled: nvml_process, process_rss, process_tree_pss.
-        # From another tool: imported. In older stores, a library's own: torch_counters, rmm_counters, jax_counters.
-        "peak_method": _TEXT,
-        "peak_is_lower_bound": pa.bool_(),
-        "host_peak_bytes": _INT,  # RAM beside the device's memory, on `cuda`
-        "usage": pa.list_(pa.struct({"t_s": _REAL, "bytes": _INT})),  # the most held from `t_s` to the next point
-        "energy_j": _REAL,
-        "energy_method": _TEXT,  # nvml_counter, nvml_apportioned, too_short, imported
-        "extra": _TEXT,
-    }
-)
-
-SAMPLES = pa.schema(
-    {
-        "run_id": _TEXT,
-        "device_id": _TEXT,
-        "time": _TIME,
-        "used_bytes": _INT,  # by running tasks and stored results
-        "leased_bytes": _INT,  # promised to tasks, their incoming inputs included
-        "resident_bytes": _INT,  # stored results and allocator caches
-        "capacity_bytes": _INT,
-        "running": _INT,
-        "power_w": _REAL,
-        "utilisation": _REAL,  # share of time in which any kernel ran, 0 to 1
-        "energy_j": _REAL,  # the device's counter since the previous sample
-        "idle_energy_j": _REAL,  # the part of that which no attempt was given
-        "extra": _TEXT,
-    }
-)
-
-KERNELS = pa.schema(
-    {
-        "run_id": _TEXT,
-        "attempt_id": _TEXT,  # null for an imported profile
-        "device_id": _TEXT,
-        "name": _TEXT,
-        "grid": pa.list_(_INT),
-        "block": pa.list_(_INT),
-        "registers": _INT,  # per thread
-        "shared_memory_bytes": _INT,  # per block, static and dynamic
-        "launches": _INT,
-        "duration_s": _REAL,  # of all the launches together
-        "theoretical_occupancy": _REAL,  # 0 to 1
-        "method": _TEXT,  # cupti, ncu, nvprof
-        "counters": _TEXT,
-        "extra": _TEXT,
-    }
-)
+#: Each table's columns, with their types and meanings, from which docs/reference/store.md is generated. A column
+#: without a meaning shares that of the one before it. The meanings stay out of the schemas, which are stored.
+COLUMNS: Mapping[str, Mapping[str, tuple[pa.DataType, str | None]]] = {
+    "runs": {
+        "run_id": _RUN_ID,
+        "name": (_TEXT, "The name that you gave, or the script's or imported file's."),
+        "source": (_TEXT, "`live`, `calibration`, `nextflow`, `snakemake`, `wfformat`, `table`, `ncu` or `nvprof`."),
+        "started_at": (_TIME, "When it began, or was imported."),
+        "command": (pa.list_(_TEXT), "The command line, as a list."),
+        "script_hash": (_TEXT, "Which code ran."),
+        "git_commit": (_TEXT, None),
+        "versions": (
+            _TEXT,
+            "JSON: library versions, gpuflow's settings, and some Slurm, CUDA and UCX variables.",
+        ),
+        "settings": (_TEXT, None),
+        "environment": (_TEXT, None),
+        "extra": _EXTRA_COLUMN,
+    },
+    "events": {
+        "run_id": _RUN_ID,
+        "time": (_TIME, "When."),
+        "event": (
+            _TEXT,
+            "`launched`, `run_ended`, `worker_joined`, `worker_left`, `spill`, `stall`, `warning` or `calibration`.",
+        ),
+        "worker": (_TEXT, "Where."),
+        "device_id": (_TEXT, None),
+        "message": (_TEXT, "In words. The figures are in `extra`."),
+        "extra": _EXTRA_COLUMN,
+    },
+    "devices": {
+        "run_id": _RUN_ID,
+        "device_id": (_TEXT, "The GPU's UUID on `cuda`, and the worker's name on `host`."),
+        "backend": (_TEXT, "`cuda` or `host`."),
+        "uuid": (_TEXT, "The hardware."),
+        "model": (_TEXT, None),
+        "capacity_bytes": (_INT, "What could be leased when the device joined, and all its memory."),
+        "total_bytes": (_INT, None),
+        "driver": (_TEXT, "Its driver, its generation and its node."),
+        "compute_capability": (_TEXT, None),
+        "host": (_TEXT, None),
+        "extra": _EXTRA_COLUMN,
+    },
+    "attempts": {
+        "attempt_id": (_TEXT, "Unique in the store."),
+        "run_id": _RUN_ID,
+        "key": (_TEXT, "Dask's key, and which of its executions in the run this is, from 1."),
+        "attempt": (_INT, None),
+        "kind": (_TEXT, "A name and a hash of the functions that it calls, or the name that you gave."),
+        "kind_version": (_TEXT, "Changes with the code, and with the libraries that supply it."),
+        "function": (_TEXT, "A readable name, such as `smooth` or `mean@climate.py:8`, and a hash of the code."),
+        "code_hash": (_TEXT, None),
+        "worker": (_TEXT, "Where it ran. `device_id` is null for a task that took no device."),
+        "device_id": (_TEXT, None),
+        "backend": (_TEXT, None),
+        "features": (_TEXT, "JSON: the arguments and sizes from which it was predicted."),
+        "dependencies": (pa.list_(_TEXT), "The ids of the attempts whose results it took."),
+        "input_files": (_FILES, "Lists of `path`, `size` and `mtime`."),
+        "output_files": (_FILES, None),
+        "input_bytes": (_INT, "The size of its inputs."),
+        "status": (_TEXT, "`ok`, `restarted`, `oom`, `error`, `cancelled` or `lost`."),
+        "error": (_TEXT, "Why it failed or was restarted."),
+        "output_bytes": (_INT, "The size of its result."),
+        "ready_at": (_TIME, "On the scheduler's clock. A worker's times may be late by the time that a message takes."),
+        "started_at": (_TIME, None),
+        "ended_at": (_TIME, None),
+        "duration_s": (_REAL, "Its time at work, and its time waiting for a larger lease."),
+        "stalled_s": (_REAL, None),
+        "wait_reason": (_TEXT, "What last held it back, if anything: see the wait reasons below."),
+        "neighbours": (pa.list_(_TEXT), f"The ids of up to {MAX_NEIGHBOURS} attempts that shared its device."),
+        "concurrency": (_REAL, "The mean number of tasks on its device while it ran, itself included."),
+        "predicted_bytes": (_INT, "The predicted upper bound of its memory, and its predicted duration."),
+        "predicted_s": (_REAL, None),
+        "first_lease_bytes": (_INT, "Its lease at the start, and the largest that it grew to."),
+        "final_lease_bytes": (_INT, None),
+        "overdrawn_bytes": (_INT, "What it took beyond its lease, in allocations that cannot be refused."),
+        "peak_bytes": (_INT, "The most memory that it held: its result included, its inputs not."),
+        "peak_method": (
+            _TEXT,
+            "Exact: `numpy_allocator`, `cupy_allocator`, `driver_meter`. Sampled: `nvml_process`, `process_rss`, "
+            "`process_tree_pss`. Another tool's: `imported`. In older stores: `torch_counters`, `rmm_counters`, "
+            "`jax_counters`.",
+        ),
+        "peak_is_lower_bound": (pa.bool_(), "True if it may need more, as when it ran out of memory."),
+        "host_peak_bytes": (
+            _INT,
+            "On `cuda`, its peak of RAM. Sampled for a program, or with `extra.audited_bytes`.",
+        ),
+        "usage": (
+            pa.list_(pa.struct({"t_s": _REAL, "bytes": _INT})),
+            f"Up to {MAX_USAGE_POINTS} points of `t_s` and `bytes`: the most held from each point to the next.",
+        ),
+        "energy_j": (_REAL, "Its energy, by `nvml_counter`, `nvml_apportioned` or `imported`. Null with `too_short`."),
+        "energy_method": (_TEXT, None),
+        "extra": _EXTRA_COLUMN,
+    },
+    "samples": {
+        "run_id": _RUN_ID,
+        "device_id": (_TEXT, "Where and when."),
+        "time": (_TIME, None),
+        "used_bytes": (_INT, "Held by running tasks and stored results."),
+        "leased_bytes": (_INT, "Reserved for tasks, with their incoming inputs."),
+        "resident_bytes": (_INT, "Stored results and allocators' caches."),
+        "capacity_bytes": (_INT, "The capacity at that moment."),
+        "running": (_INT, "The number of tasks."),
+        "power_w": (_REAL, "Power, and the share of time in which a kernel ran, from 0 to 1."),
+        "utilisation": (_REAL, None),
+        "energy_j": (_REAL, "The energy since the previous sample, and the part of it that went to no attempt."),
+        "idle_energy_j": (_REAL, None),
+        "extra": _EXTRA_COLUMN,
+    },
+    "kernels": {
+        "run_id": _RUN_ID,
+        "attempt_id": (_TEXT, "Null for an imported profile."),
+        "device_id": (_TEXT, None),
+        "name": (_TEXT, "The kernel."),
+        "grid": (pa.list_(_INT), "Three dimensions, or their product where a profile gives no more."),
+        "block": (pa.list_(_INT), None),
+        "registers": (_INT, "For each thread."),
+        "shared_memory_bytes": (_INT, "For each block, static and dynamic."),
+        "launches": (_INT, "The number of launches, and their total time."),
+        "duration_s": (_REAL, None),
+        "theoretical_occupancy": (_REAL, "From 0 to 1."),
+        "method": (_TEXT, "`cupti`, `ncu` or `nvprof`."),
+        "counters": (_TEXT, "JSON: each hardware counter's mean for one launch."),
+        "extra": _EXTRA_COLUMN,
+    },
+}
 
 SCHEMAS: Mapping[str, pa.Schema] = {
-    "runs": RUNS,
-    "events": EVENTS,
-    "devices": DEVICES,
-    "attempts": ATTEMPTS,
-    "samples": SAMPLES,
-    "kernels": KERNELS,
+    table: pa.schema({name: column[0] for name, column in columns.items()}) for table, columns in COLUMNS.items()
 }
+RUNS, DEVICES, ATTEMPTS = SCHEMAS["runs"], SCHEMAS["devices"], SCHEMAS["attempts"]
+SAMPLES, KERNELS = SCHEMAS["samples"], SCHEMAS["kernels"]
 
 
 def json_object(text: str | None) -> Row:

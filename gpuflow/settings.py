@@ -1,11 +1,11 @@
-"""The `gpuflow.*` Dask config keys, validated. `docs/settings.md` describes each."""
+"""The `gpuflow.*` Dask config keys, validated. `docs/reference/settings.md` is generated from them."""
 
 import difflib
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -115,31 +115,78 @@ def _watts(value: Any, name: str) -> dict[str, tuple[float, float]]:
     return watts
 
 
-def _key(default: Any, parse: Callable[[Any, str], Any]) -> Any:
-    return field(default=default, metadata={"parse": parse})
+def _key(default: object, parse: Callable[[Any, str], Any], meaning: str) -> Any:
+    """`default` is as a user would write it."""
+    parsed = None if default is None else parse(default, "the default")
+    return field(default=parsed, metadata={"parse": parse, "default": default, "meaning": meaning})
 
 
 @dataclass(frozen=True)
 class Settings:
     """A field's config key is its name with hyphens and without its unit."""
 
-    store: str = _key(DEFAULT_STORE, _path)
-    backend: str = _key("auto", _one_of(*BACKENDS))
-    capacity: int | Mapping[str, int] | None = _key(None, _capacity)
-    mode: str = _key("place", _one_of(*MODES))
-    headroom_bytes: int = _key(512 * 2**20, parse_size)
-    risk: float = _key(0.01, _risk)
-    history: bool = _key(True, _flag)
-    ignore_runs: tuple[str, ...] = _key((), _run_ids)
-    sharing: str = _key("learned", _one_of("learned", "memory"))
-    objective: str = _key("time", _one_of("time", "energy", "balanced"))
-    watts: Mapping[str, tuple[float, float]] | None = _key(None, _watts)
-    driver_meter: bool = _key(True, _flag)
-    kernels: bool = _key(False, _flag)
-    wait_for_capacity: bool = _key(False, _flag)
-    probe_patience_s: float = _key(1.0, parse_seconds)
-    stall_timeout_s: float = _key(300.0, parse_seconds)
-    sample_interval_s: float = _key(0.25, _interval)
+    store: str = _key(DEFAULT_STORE, _path, "The folder of records, on the scheduler's file system.")
+    backend: str = _key(
+        "auto", _one_of(*BACKENDS), "`cuda` uses GPUs, and `host` CPUs and RAM. `auto` chooses for each worker."
+    )
+    capacity: int | Mapping[str, int] | None = _key(
+        None,
+        _capacity,
+        "The most memory to use on each device, or a mapping from device ids to sizes. By default a GPU offers its "
+        "free memory. A CPU worker, whose id is its name, offers 60% of its memory limit, or more to a task alone.",
+    )
+    mode: str = _key("place", _one_of(*MODES), "`record` only measures, and leaves the scheduling to Dask.")
+    headroom_bytes: int = _key(
+        "512MiB", parse_size, "GPU memory to leave free, beyond what CUDA contexts and libraries are measured to hold."
+    )
+    risk: float = _key(
+        0.01, _risk, "The share of tasks that may need more memory than predicted. It is an aim, not a guarantee."
+    )
+    history: bool = _key("true", _flag, "Whether to learn from earlier runs in the store.")
+    ignore_runs: tuple[str, ...] = _key("", _run_ids, "Full ids of runs not to learn from.")
+    sharing: str = _key(
+        "learned",
+        _one_of("learned", "memory"),
+        "`learned` adds tasks to a device only while that gets more work done. `memory` runs every task that fits.",
+    )
+    objective: str = _key(
+        "time",
+        _one_of("time", "energy", "balanced"),
+        "What to minimise in choosing among unequal devices: `time`, `energy`, or their product, `balanced`.",
+    )
+    watts: Mapping[str, tuple[float, float]] | None = _key(
+        None,
+        _watts,
+        "The power of devices that have no energy counter, as in `{host: [45, 10]}` for busy and idle watts. Name a "
+        "device id, a worker, a GPU model or a backend.",
+    )
+    driver_meter: bool = _key(
+        "true", _flag, "Whether to measure and limit the GPU memory of programs, and of libraries other than CuPy."
+    )
+    kernels: bool = _key("false", _flag, "Record each task's GPU kernels. It needs the extra `cu13`.")
+    wait_for_capacity: bool = _key(
+        "false", _flag, "Let a task that fits no device wait for a larger one, instead of raising `DoesNotFit`."
+    )
+    probe_patience_s: float = _key(
+        "1s",
+        parse_seconds,
+        "How long the first task of a new kind, or an idle task, may hold others back. After ten times this, a task "
+        "that waits for an idle one's memory goes on with slower memory.",
+    )
+    stall_timeout_s: float = _key(
+        "300s",
+        parse_seconds,
+        "How long a task waits for memory whose holders use a CPU, but make no progress on the device.",
+    )
+    sample_interval_s: float = _key(
+        "250ms",
+        _interval,
+        "The time between readings of a device, at least 1ms. It lengthens with Dask's heartbeat on large clusters.",
+    )
+
+    @classmethod
+    def by_key(cls) -> dict[str, Field[Any]]:
+        return {each.name.removesuffix("_bytes").removesuffix("_s").replace("_", "-"): each for each in fields(cls)}
 
     @classmethod
     def load(cls, **given: object) -> "Settings":
@@ -147,8 +194,7 @@ class Settings:
         section = dask.config.get("gpuflow", None) or {}
         if not isinstance(section, Mapping):
             raise InputError(f"the Dask config key gpuflow must hold settings, not {section!r}")
-        known = {f.name.removesuffix("_bytes").removesuffix("_s").replace("_", "-"): f for f in fields(cls)}
-        values = {}
+        known, values = cls.by_key(), {}
         for prefix, source in (("gpuflow.", section), ("", given)):
             for spelling, value in source.items():
                 key = str(spelling).replace("_", "-")

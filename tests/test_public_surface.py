@@ -1,9 +1,8 @@
-"""What is public stays for good. Entries may be added here, and in docs/reference.md, but never changed or removed."""
+"""What is public stays for good. Entries may be added here, but never changed or removed."""
 
 import dataclasses
 import functools
 import inspect
-import re
 import tomllib
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -175,15 +174,9 @@ def test_snakemakes_flags_and_the_extras():
     assert extras.keys() - {"test", "lint"} == set(EXTRAS.split())
 
 
-def test_the_manual_lists_all_of_it():
-    page = (ROOT / "docs/reference.md").read_text()
-    listed = {
-        name: re.findall(r"[^\s,`]+", f"{arguments} {cell}")
-        for name, arguments, cell in re.findall(
-            r"^\| `([\w.]+)([^`]*)` \|([^|]*)\|", page.partition("## Extras")[0], re.M
-        )
-    }
-    for name, words in (ARGUMENTS | COMMANDS).items():
-        assert listed[name] == [word.partition("=")[0] for word in words.split()], name
-    paths = {f"{module}.{name}" for module, names in NAMES.items() for name in names.split()} - NAMES.keys()
-    assert [name for name in (*paths, *ROUTES, *EXTRAS.split()) if f"`{name}`" not in page] == []
+def test_the_reference_lists_all_of_it():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    calls = [f"`{path}(" if path.count(".") < 3 else f"`.{path.rpartition('.')[2]}(" for path in ARGUMENTS]
+    flags = {word.partition("=")[0] for words in COMMANDS.values() for word in words.split() if word[0] == "-"}
+    names = [f"`{name}`" for name in (*CONFIG_KEYS, *ROUTES, *METRICS.split(), *EXTRAS.split())]
+    assert [text for text in (*calls, *flags, *names) if text not in pages] == []

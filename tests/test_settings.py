@@ -1,6 +1,4 @@
-import re
 from dataclasses import fields
-from pathlib import Path
 
 import dask
 import pytest
@@ -60,11 +58,3 @@ def test_any_value_is_taken_or_refused_in_one_line(value):
             Settings.load(**{key: value})
         except InputError as error:
             assert key.replace("_", "-") in str(error) and "\n" not in str(error)
-
-
-def test_the_manual_lists_every_key_and_no_other():
-    documented = re.findall(
-        r"^\| `([a-z][a-z-]*)` \|", (Path(__file__).parents[1] / "docs/settings.md").read_text(), re.M
-    )
-    assert len(documented) == len(fields(Settings))
-    assert Settings.load(**dict.fromkeys(documented)) == Settings()

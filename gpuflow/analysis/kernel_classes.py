@@ -1,6 +1,6 @@
 """A kernel's class on each criterion, from the best counters that it has, and groups of kernels that are alike.
 
-docs/kernels.md lists the thresholds.
+docs/reference/formats.md lists the thresholds.
 """
 
 import math

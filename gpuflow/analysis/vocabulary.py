@@ -22,21 +22,21 @@ _RUN_STATES = {
     "failed": "ended early by a fault in gpuflow",
 }
 
-_WAIT_REASONS = {
-    "threads": "every thread of the workers open to it was busy",
+WAIT_REASONS = {
+    "threads": "every worker thread that could run it was busy",
     "memory": "no device had enough free memory for its lease",
-    "probe": "the first tasks of an unknown kind run one to a device, until they have been measured",
+    "probe": "tasks of a new kind run one to a device until the first has been measured",
     "larger_task": "the device was being kept free for an earlier, larger task",
     "growth": "a running task was waiting for more memory, and came first",
     "spill": "stored results were being moved off the device to make room",
-    "read_ahead": "its result would have taken the room of tasks that work on earlier results",
+    "read_ahead": "it loads new data, and tasks that use the data already loaded needed the memory",
     "exclusive": "either it or a running task needed the device to itself",
-    "opaque": "a worker process runs one task at a time that uses PyTorch, JAX or their like",
+    "opaque": "each worker process runs only one PyTorch, JAX or similar task at a time",
     "host_memory": "its node had too little RAM free",
     "cores": "the cores that it declares were in use",
     "resources": "the Dask resources that it asks for were in use",
     "no_worker": "no worker that could run it was connected",
-    "interference": "more tasks on the device did not raise measured throughput",
+    "interference": "running more tasks at once on the device was measured to be no faster",
 }
 
 _STATUSES = {
@@ -85,7 +85,7 @@ def state_words(state: str) -> str:
 
 def wait_words(reason: str | None) -> str:
     """Reads on from "held back because"."""
-    return _WAIT_REASONS.get(reason, reason) if reason else "no cause was recorded"
+    return WAIT_REASONS.get(reason, reason) if reason else "no cause was recorded"
 
 
 def status_words(status: str | None) -> str:

@@ -15,22 +15,22 @@ from gpuflow.errors import GpuflowError, GpuflowWarning
 
 #: The module of each is named after it with `_command` appended, and holds a click command named `main`.
 _SUMMARIES = {
-    "run": "Run a Dask script with gpuflow attached.",
-    "launch": "Run a Dask script on every node of a Slurm job.",
-    "doctor": "Show the devices, budgets and methods found here.",
-    "env": "Print what makes your own workers load the driver meter.",
-    "calibrate": "Measure this hardware with micro-benchmarks.",
-    "runs": "List the runs in a store.",
-    "show": "Summarise a run by function.",
+    "run": "Run a Dask script so that its tasks share the GPU.",
+    "launch": "Run a Dask script or Snakemake on all nodes of a Slurm job.",
+    "doctor": "Check whether this machine is ready for gpuflow.",
+    "env": "Set up a shell for Dask workers that you start yourself.",
+    "calibrate": "Measure how fast this hardware is.",
+    "runs": "List the recorded runs.",
+    "show": "Show the time and memory of each function in a run.",
     "explain": "Say why a task waited, restarted or failed.",
-    "lineage": "Trace a result or file back to code and inputs.",
+    "lineage": "Trace a result or file back to its code and inputs.",
     "diff": "Say what changed between two runs.",
-    "kernels": "Classify kernels, and say which gain from sharing.",
+    "kernels": "Classify GPU kernels, and say which gain from sharing.",
     "report": "Write a run's report as one HTML file.",
-    "predict": "Predict memory and time, and size the next run.",
-    "simulate": "Replay a run on other hardware or policies.",
-    "import": "Add another tool's trace or profile to a store.",
-    "export": "Write a run as PROV-JSON, an RO-Crate or CSV.",
+    "predict": "Say what the next job should ask for, or what a task needs.",
+    "simulate": "Estimate how a run would go on other hardware.",
+    "import": "Learn from another tool's trace or profile.",
+    "export": "Write a run as CSV, PROV-JSON or an RO-Crate.",
     "compact": "Merge a store's small files.",
 }
 
@@ -95,9 +95,12 @@ class _LazyGroup(click.Group):
 @click.group("gpuflow", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpuflow")
 def main() -> None:
-    """Share GPUs safely between Dask tasks, and look back at what they did.
+    """Run as many Dask tasks on each GPU as fit, and record what each one did.
 
     \b
         gpuflow run script.py
         gpuflow show
+
+    The records go into a folder of Parquet files, the store, which the other commands read. An attempt is one execution
+    of a task. Tasks that call the same functions are of one kind. A lease is the memory reserved for a task.
     """

@@ -29,24 +29,25 @@ _CONNECT_TIMEOUT_S = 15
 @click.command("calibrate")
 @store_option
 @backend_option
-@click.option("--scheduler", metavar="ADDRESS", help="Measure this cluster; an address or a scheduler file.")
-@click.option("--device", metavar="NAME", help="Measure nothing, and describe a device by the rates below.")
+@click.option("--scheduler", metavar="ADDRESS", help="Measure this cluster: an address or a scheduler file.")
+@click.option("--device", metavar="NAME", help="Measure nothing, and save the rates below under this name.")
 @click.option("--fp32", metavar="RATE", help="Single-precision operations a second, such as 67T.")
 @click.option("--fp64", metavar="RATE", help="Double-precision operations a second.  [default: half of --fp32]")
 @click.option("--memory-bandwidth", metavar="RATE", help="Of the device's memory, such as 3.35TB/s.")
-@click.option("--host-bandwidth", metavar="RATE", help="Between host and device, each way.")
+@click.option("--host-bandwidth", metavar="RATE", help="Between RAM and the device, each way.")
 @click.option("--network-bandwidth", metavar="RATE", help="Between workers.")
 @json_option
 def main(
     store: str, backend: str | None, scheduler: str | None, device: str | None, as_json: bool, **stated: str | None
 ) -> None:
-    """Time compute, memory, host-device copies and the network, and keep the curves in the store.
-
-    `predict`, `simulate` and placement then use them. Run it while the devices are otherwise idle.
+    """Measure how fast this hardware is, so that predicted times suit it.
 
     \b
         gpuflow calibrate
-        gpuflow calibrate --device "next year's" --memory-bandwidth 8TB/s --fp32 80T
+        gpuflow calibrate --device next --memory-bandwidth 8TB/s --fp32 80T
+
+    It times arithmetic, memory, copies to and from the GPU, and the network, so run it on idle devices. The second form
+    describes a device that you do not have, for `predict --device` and `simulate --device`.
     """
     from gpuflow.tuning import calibration
 
@@ -67,12 +68,12 @@ def main(
         print_json(parts)
         return
     print_table(
-        ["Device", "Back end", "Part", "From", "Latency", "Rate when large"],
+        ["Device", "Backend", "Part", "From", "Latency", "Rate when large"],
         [(*(row[name] for name in ("model", "backend", "part", "method")), *_figures(row)) for row in parts],
     )
     if any(event["extra"].get("between_hosts") is False for event in found.events):
         print_line("The network was timed within one host. For the link between hosts, give --scheduler.")
-    print_line(f"Kept in {store}.")
+    print_line(f"Saved in {store}.")
 
 
 @contextmanager

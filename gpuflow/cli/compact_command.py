@@ -14,10 +14,13 @@ from gpuflow.store import compact
 @store_option
 @json_option
 def main(store: str, as_json: bool) -> None:
-    """Merge a store's small files.
+    """Merge a store's small files into one for each table.
 
-    It also seals the records of runs that were killed, so that pandas and DuckDB see them, and sets damaged files
-    aside. It refuses while a run is being recorded, and can be interrupted at any time.
+    \b
+        gpuflow compact
+
+    It also turns the records of killed runs into Parquet, so that pandas and DuckDB see them, and sets damaged files
+    aside. It refuses while a run is being recorded. It is safe to interrupt.
     """
     result = compact(store)
     if as_json:

@@ -23,14 +23,13 @@ _ROWS_SHOWN = 40
 @click.option("--run", metavar="ID", help="The same as AFTER.")
 @json_option
 def main(before: str | None, after: str | None, store: str, run: str | None, as_json: bool) -> None:
-    """Say what changed between two runs.
+    """Say what changed between two runs: time, memory, code, inputs and settings.
 
     \b
         gpuflow diff
-        gpuflow diff BEFORE AFTER
 
-    Each is a run's id, or the start of it. AFTER is by default the latest run, and BEFORE the last one before it that
-    has the same name, or else any name.
+    BEFORE and AFTER are run ids, or their starts. By default AFTER is the latest run, and BEFORE is the previous run of
+    the same name, or else of any name.
     """
     if after is not None and run is not None:
         raise click.UsageError("give the later run as AFTER or with --run, not both")

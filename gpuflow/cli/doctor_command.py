@@ -27,9 +27,13 @@ _EXTRAS = {"snakemake": "snakemake", "prometheus-client": "metrics"}
 @store_option
 @json_option
 def main(store: str, as_json: bool) -> None:
-    """Show the devices, budgets and measurement methods found here, and what is missing.
+    """Check whether this machine is ready for gpuflow.
 
-    Run it where the workers will run. The exit code is 1 if something would stop a run.
+    \b
+        gpuflow doctor
+
+    Run it where the workers will run. It lists the GPUs, the memory that tasks may use, how that is measured, and what
+    is missing. The exit code is 1 if something would stop a run.
     """
     findings = [_dask(), *diagnose(), _budget(), _store(Path(store).expanduser()), *map(_extra, _EXTRAS)]
     if as_json:

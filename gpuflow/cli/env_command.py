@@ -10,14 +10,15 @@ from gpuflow.devices.driver import enable_driver_meter
 
 @click.command("env")
 def main() -> None:
-    """Print the shell commands that make workers load the driver meter.
+    """Set up a shell for Dask workers that you start yourself.
 
     \b
         eval "$(gpuflow env)"
         dask cuda worker tcp://scheduler:8786 --nthreads 8
 
-    Run it on each node, before its workers start. The clusters that gpuflow starts need none of this. Without a GPU it
-    prints nothing.
+    It prints the variables that load the driver meter, which measures and limits the GPU memory of PyTorch, JAX and
+    other libraries. Run it on each node before the workers start. Clusters that gpuflow starts do not need it. Without
+    a GPU it prints nothing.
     """
     before = dict(os.environ)
     if enable_driver_meter():

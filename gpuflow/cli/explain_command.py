@@ -25,11 +25,10 @@ def main(task: str | None, store: str, run: str | None, as_json: bool) -> None:
 
     \b
         gpuflow explain
-        gpuflow explain denoise
+        gpuflow explain solve
 
-    TASK is a key or part of one, a function, a line such as script.py:8, a kind or an attempt's id. Of the tasks that
-    match, or of all, up to three are explained: those that failed, then those that restarted, then those that waited
-    longest.
+    TASK is a Dask key or part of one, a function, a line such as script.py:8, a kind or an attempt's id. Up to three
+    matching tasks are explained: failed ones first, then restarted ones, then those that waited longest.
     """
     found = explain(store, run, task)
     if as_json:

@@ -33,7 +33,7 @@ _FORMAT_OF_SUFFIX = {".json": "prov", ".csv": "csv", ".zip": "crate"}
     help="The file to write; for a crate, a folder or a .zip.  [default: standard output]",
 )
 def main(store: str, run: str | None, form: str | None, table: str | None, output: Path | None) -> None:
-    """Write a run as PROV-JSON, an RO-Crate or CSV.
+    """Write a run as CSV, PROV-JSON or an RO-Crate.
 
     \b
         gpuflow export -o attempts.csv

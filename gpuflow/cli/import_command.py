@@ -30,21 +30,20 @@ _FORMATS = {
     type=click.Choice(["cuda", "host"]),
     default="host",
     show_default=True,
-    help="`cuda` takes a table's peaks, or a trace's GPU columns, as a GPU's history. Figures of RAM stay `host`.",
+    help="`cuda` reads a table's peaks, or a trace's GPU columns, as GPU memory. Otherwise they are RAM.",
 )
-@click.option("--kind", metavar="NAME", help="The kind of the tasks whose file names none. It replaces an earlier one.")
+@click.option("--kind", metavar="NAME", help="The kind of the tasks, where the file does not say.")
 @json_option
 def main(files: tuple[Path, ...], store: str, backend: str, kind: str | None, as_json: bool) -> None:
-    """Add another tool's trace or profile to a store.
+    """Learn from another tool's trace or profile, so that a first run has predictions.
 
     \b
         gpuflow import trace.txt
-        gpuflow predict
+        gpuflow import history.csv --backend cuda
 
-    FILE is a Nextflow trace, a Snakemake benchmark, WfFormat, a CSV or Parquet table with the columns kind and
-    peak_bytes, or an export of ncu or nvprof. It may be compressed, and may hold up to 200 MB and 1,000,000 tasks.
-
-    Its tasks inform the rule or @gpuflow.task(kind=) of the same name. What is in the store already is not added again.
+    FILE is a Nextflow trace, a Snakemake benchmark, WfFormat, a table with the columns `kind` and `peak_bytes`, or an
+    export of ncu or nvprof. Its tasks predict for the Snakemake rule or `@gpuflow.task(kind=)` of the same name. Tasks
+    that the store already has are skipped.
     """
     runs = import_files(files, store, backend=backend, kind=kind)
     if as_json:

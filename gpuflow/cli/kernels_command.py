@@ -22,15 +22,15 @@ _PAIRS_SHOWN = 16
 @click.option("--run", metavar="ID", help="A run's id, or the start of it.  [default: the latest with kernels]")
 @json_option
 def main(store: str, run: str | None, as_json: bool) -> None:
-    """Classify kernels, and say which gain from sharing.
+    """Classify GPU kernels, and say which pairs gain from sharing a GPU.
 
     \b
         ncu --set full --page raw --csv --log-file profile.csv ./program
         gpuflow import profile.csv
         gpuflow kernels
 
-    Each kernel gets a class for its type of computation, the level of memory that serves it, its efficiency and its
-    occupancy. A dash means that the counters for a class were not measured.
+    Kernels come from an imported profile, or from a run with the setting `gpuflow.kernels` on. A dash means that the
+    counters for a class were not measured. `--json` has 200 kernels, with their whole names.
     """
     found = characterise(run_with_kernels(store, run))
     if not found.kernels:

@@ -26,7 +26,7 @@ from gpuflow.settings import Settings, parse_seconds
     metavar="TIME",
     default="60s",
     show_default=True,
-    help="How long before the walltime to stop the script; at most half of the job's time.",
+    help="How long before the time limit to stop the script; at most half of the job's time.",
 )
 def main(
     script: str,
@@ -40,13 +40,13 @@ def main(
     margin: str,
     **settings: str | None,
 ) -> None:
-    """Run a Dask script, or a program such as snakemake, on every node of a Slurm job.
+    """Run a Dask script or Snakemake on all nodes of a Slurm job.
 
     \b
         sbatch --nodes=2 --gres=gpu:4 --wrap "exec gpuflow launch script.py"
-        gpuflow show
 
-    It exits with the script's exit code, or with 124 if it had to stop the script ahead of the walltime.
+    Call it once in the job, without srun. It starts a scheduler, and workers for every GPU. Shortly before the job's
+    time limit it stops the script, saves the records and exits with code 124.
     """
     given = {key: value for key, value in settings.items() if value is not None}
     backend, margin_s = Settings.load(**given).backend, parse_seconds(margin, "--margin")

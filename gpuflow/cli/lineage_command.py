@@ -24,16 +24,15 @@ _FILES_SHOWN = 30
 @run_option
 @json_option
 def main(result: str | None, store: str, run: str | None, as_json: bool) -> None:
-    """Trace a result or file back to code, inputs, parameters and versions.
+    """Trace a result or file back to its code, inputs, parameters and versions.
 
     \b
         gpuflow lineage results/image.npy
-        gpuflow lineage anomalies.zarr
-        gpuflow lineage denoise
+        gpuflow lineage solve
 
-    RESULT is the path or URL of a file, dataset or folder that tasks wrote, or its end; or a key or part of one, a
-    function or an attempt's id. Without it, the run's last result is traced.
-    Files lead on into the earlier runs that wrote them.
+    RESULT is a file, dataset, folder or URL that tasks wrote; the end of its path is enough. It may also be a Dask key
+    or part of one, a function or an attempt's id. The default is the run's last result. Input files are followed into
+    the earlier runs that wrote them.
     """
     found = trace(store, run, result)
     if as_json:

@@ -18,10 +18,10 @@ from gpuflow.units import format_seconds, format_size
 @click.argument("features", metavar="[FEATURE=VALUE]...", nargs=-1)
 @store_option
 @run_option
-@click.option("--backend", type=click.Choice(["cuda", "host"]), help="Whose history to use.  [default: cuda, if any]")
-@click.option("--device", metavar="NAME", help="Give the time on this calibrated model of device.")
+@click.option("--backend", type=click.Choice(["cuda", "host"]), help="Use GPU or CPU runs.  [default: cuda, if any]")
+@click.option("--device", metavar="NAME", help="Give the time on this device, known from `calibrate`.")
 @click.option("--scale", type=float, metavar="N", help="Size the run for inputs of N times the bytes.")
-@click.option("--profile", is_flag=True, help="Print only the Snakemake workflow profile.")
+@click.option("--profile", is_flag=True, help="Print only each rule's resources, as a Snakemake profile.")
 @json_option
 def main(
     kind: str | None,
@@ -34,14 +34,15 @@ def main(
     profile: bool,
     as_json: bool,
 ) -> None:
-    """Predict a task's memory and time, or size the next run.
+    """Say what the next job should ask for, or what one task will need.
 
     \b
-        gpuflow predict                 what to ask for to repeat a run
-        gpuflow predict --scale 4       the same with four times the data
-        gpuflow predict solve n=20000   one task of the kind `solve`
+        gpuflow predict                 # to repeat the latest run
+        gpuflow predict --scale 4       # with four times the data
+        gpuflow predict solve n=20000   # one call of `solve`
 
-    KIND is a function's name, or a unique part of it. Features that are not given come from the nearest recorded task.
+    KIND is a function's name, or a unique part of it. A FEATURE is an argument, or a size such as `a.shape.0` or
+    `input_bytes`. Those that you leave out come from the most similar recorded task.
     """
     if kind is None:
         if backend or device:

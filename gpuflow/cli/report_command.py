@@ -23,10 +23,9 @@ from gpuflow.store.layout import Layout
     help="The file to write.",
 )
 def main(store: str, run: str | None, output: Path) -> None:
-    """Write a run's report as one HTML file that needs no network.
+    """Write a run's report as one HTML file that opens without a network.
 
     \b
-        gpuflow run script.py
         gpuflow report -o report.html
     """
     from gpuflow.web.report import report_html

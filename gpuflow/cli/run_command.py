@@ -46,9 +46,9 @@ def _count_or_all(context: click.Context, option: click.Parameter, value: str | 
     "--devices",
     callback=_count_or_all,
     metavar="N|all",
-    help="How many GPUs or host workers, each in a process of its own.  [default: one, in the script's process]",
+    help="How many GPUs or CPU workers to use, each in a process of its own.",
 )
-@click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
+@click.option("--quiet", is_flag=True, help="Print no progress, summary or address of the live page.")
 def main(
     name: str | None,
     devices: int | str | None,
@@ -60,15 +60,15 @@ def main(
     args: tuple[str, ...],
     **options: str | None,
 ) -> None:
-    """Run a Dask script with gpuflow attached.
+    """Run a Dask script so that its tasks share the GPU.
 
     \b
-        gpuflow run analysis.py --its-own-option
-        gpuflow show
+        gpuflow run script.py
+        gpuflow run --capacity 2GB script.py --its-own-option
 
-    gpuflow attaches to each Client that the script makes. If it makes none, its tasks run in its own process, on one
-    device. --devices, --workers-per-device and --mps move them to other processes on this machine, and
-    DASK_SCHEDULER_ADDRESS to that scheduler. The exit code is the script's.
+    Put gpuflow's options before the script's name. If the script makes a Client, gpuflow attaches to that cluster and
+    leaves its workers as they are. Otherwise the tasks run in the script's own process, on one device. To use worker
+    processes, give `--devices`, `--workers-per-device` or `--mps`, or set DASK_SCHEDULER_ADDRESS.
     """
     given = {key: value for key, value in options.items() if value is not None}
     settings = Settings.load(**given)

@@ -15,11 +15,10 @@ from gpuflow.units import format_seconds
 @store_option
 @json_option
 def main(store: str, as_json: bool) -> None:
-    """List the runs in a store, the latest last.
+    """List the recorded runs, the latest last.
 
     \b
         gpuflow runs
-        gpuflow show --run ID
     """
     listings = RunIndex(store).listings()
     if as_json:

@@ -22,13 +22,12 @@ _FUNCTIONS_SHOWN = 40
 @run_option
 @json_option
 def main(store: str, run: str | None, as_json: bool) -> None:
-    """Summarise a run by function.
+    """Show the time and memory of each function in a run, and whether gpuflow helped.
 
     \b
-        gpuflow run script.py
         gpuflow show
 
-    Medians and percentiles are of the attempts that finished. A dash is a figure that is unknown.
+    Medians and percentiles count only the attempts that finished. A dash means unknown.
     """
     recorded = RecordedRun.find(store, run)
     summary, verdict, spent = summarise(recorded), verdict_on(recorded), breakdown(recorded)

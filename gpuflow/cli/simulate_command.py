@@ -24,7 +24,7 @@ _ERRORS_LISTED = 5
 @click.option("--capacity", metavar="SIZE", help="Each device's memory, such as 16GB.  [default: as recorded]")
 @click.option("--threads", type=COUNT, metavar="N", help="Threads on each device or slice.  [default: as recorded]")
 @click.option("--slices", type=COUNT, default=1, metavar="N", help="Cut each device into N equal MIG slices.")
-@click.option("--device", metavar="NAME", help="Take the speed of this device, known from `gpuflow calibrate`.")
+@click.option("--device", metavar="NAME", help="Take the speed of this device, known from `calibrate`.")
 @click.option(
     "--policy",
     "policies",
@@ -44,13 +44,14 @@ def main(
     policies: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Replay a run through the placement code, on other hardware or under other policies.
+    """Estimate how a recorded run would go on other hardware, or under stock Dask.
 
     \b
-        gpuflow run script.py
         gpuflow simulate --devices 4 --capacity 16GB
 
-    No task runs, and the store is only read.
+    No task runs. The policy `gpuflow` knows what gpuflow knew when the run began, and `warm` has learned from the run
+    too. The others are stock Dask: `one-per-device` with one thread, `threads` with a task on every thread, and `exact`
+    with each task's true peak in `resources=`.
     """
     capacity_bytes = None if capacity is None else parse_size(capacity, "--capacity")
     if capacity_bytes is not None and capacity_bytes < slices:

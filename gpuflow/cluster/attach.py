@@ -36,23 +36,19 @@ def attach(
     mode: str | None = None,
     name: str | None = None,
 ) -> "Run":
-    """Measure, record and place every task of the client's cluster, until the run is closed.
+    """Record every task of the client's cluster, and run as many on each device as fit, until the run is closed.
+
+    Use it as `with gpuflow.attach(client):`, or with an asynchronous client as `async with`. If the cluster already has
+    a run, this joins it. If the client dies, the run ends once its tasks have. The client, the scheduler and the
+    workers need the same version of gpuflow. Start workers with `threads_per_worker=8`: one thread leaves nothing to
+    share.
 
     Parameters
     ----------
-    store
-        A folder on the scheduler's file system; by default "gpuflow-store". The run learns from those already in it.
-    backend
-        "cuda", "host", or by default "auto", which chooses for each worker.
-    capacity
-        The memory to use on each device, in bytes or as "200MB", or a mapping from device ids to such sizes.
-    mode
-        By default "place". "record" measures, and leaves the scheduling to Dask.
+    store, backend, capacity, mode
+        The settings of those names. What is left out comes from Dask's config, under `gpuflow`.
     name
-        What the run is called; by default after the main module.
-
-    An argument that is left out comes from the Dask config key `gpuflow.<argument>`. Attaching to a cluster that
-    already has a run joins that run. With an asynchronous client, await the result or use `async with`.
+        What to call the run; by default after the main module.
     """
     if not isinstance(client, Client):
         raise InputError(f"attach needs a distributed.Client, not {type(client).__name__}")
@@ -64,7 +60,7 @@ def attach(
 
 
 class Run:
-    """gpuflow attached to a cluster. Leaving its `with` block closes it."""
+    """What `attach` returns. Leaving its `with` block closes it."""
 
     def __init__(
         self, client: Client, settings: Settings, stated: tuple[str, ...], row: Row, *, gives_way: bool = False
@@ -89,7 +85,7 @@ class Run:
         return self._call(self._flush)
 
     def close(self) -> Any:
-        """Seal the store and detach. Tasks that are left go on as on stock Dask."""
+        """Save the records and detach. Tasks that are left go on as on stock Dask."""
         return self._end("ok")
 
     def __enter__(self) -> Self:

@@ -50,24 +50,24 @@ def local_cluster(
     mps: bool = False,
     **kwargs: Any,
 ) -> LocalCluster:
-    """A dask-cuda cluster on this machine's GPUs, or host workers where it has none.
+    """A dask-cuda cluster on this machine's GPUs, or CPU workers where it has none.
 
-    It listens on loopback only, and answers only to its own key, which `Client(cluster)` takes from it. Its pages need
-    the token in `cluster.dashboard_link`.
+    Other accounts cannot use it: it listens on loopback only, with its own key, which `Client(cluster)` takes from it.
+    Its workers have the driver meter, and start CUDA only when a task, UCX or an RMM pool needs it.
 
     Parameters
     ----------
     n_workers
-        The number of devices to use: by default every visible GPU, or one host worker.
+        The number of devices to use: by default every visible GPU, or one CPU worker.
     threads_per_worker
-        The most tasks that a worker may run at once.
+        The most tasks at once on a worker. By default 8, or a CPU worker's share of the cores if that is more.
     backend
         "cuda", "host", or by default the setting `gpuflow.backend`.
     workers_per_device
         A fixed number of processes on each GPU. By default there is one, and more while tasks that use PyTorch, JAX,
         cuDF or Numba wait for one. Tasks that hold the GIL share a GPU only through several.
     mps
-        Run the workers under an MPS daemon of their own, so that the kernels of different processes overlap.
+        Start NVIDIA's MPS for the workers, so that kernels of different processes overlap.
     kwargs
         Passed to `LocalCUDACluster` or `LocalCluster`.
     """

@@ -29,6 +29,7 @@ class LinkModel:
         self._knots: tuple[Floats, Floats] | None = None
 
     def fit(self, nbytes: ArrayLike, seconds: ArrayLike) -> Self:
+        """Learn from transfers of these sizes and times."""
         sizes, times = quantities(nbytes, "nbytes"), quantities(seconds, "seconds")
         if sizes.ndim != 1 or sizes.shape != times.shape:
             raise InputError(f"fit needs two lists of equal length, not the shapes {sizes.shape} and {times.shape}")

@@ -27,7 +27,10 @@ def command(
     threads: int | None = None,
     restartable: bool = False,
 ) -> Delayed:
-    """An external program as a task, on a share of one device.
+    """An external program as a task, which shares a device like any other.
+
+    It returns a `Delayed` for a `subprocess.CompletedProcess`, with the last 64 MiB of stdout and stderr as text. An
+    exit code other than 0 raises a `subprocess.CalledProcessError`.
 
     Parameters
     ----------
@@ -41,16 +44,11 @@ def command(
     params
         Whatever else decides its memory, beyond its arguments and the sizes of its inputs.
     devices
-        Lease this many whole devices of one node instead, or with 0 none.
+        Reserve this many whole devices of one node instead of a share. With 0 it gets no GPU.
     threads
         The cores that it uses. It waits until its node has them free, and is told in `OMP_NUM_THREADS` and the like.
     restartable
         Whether gpuflow may stop it and start it again, to make room.
-
-    Returns
-    -------
-    A `Delayed` for a `subprocess.CompletedProcess` with stdout and stderr as text, up to 64 MiB of each. An exit code
-    other than 0 raises a `subprocess.CalledProcessError`.
     """
     if isinstance(argv, str | bytes | os.PathLike) or not isinstance(argv, Iterable) or not (argv := list(argv)):
         raise InputError("argv must be a list of the program and its arguments, such as ['simulate', '--steps', '100']")

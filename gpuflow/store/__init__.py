@@ -1,4 +1,4 @@
-"""Records on disk: a journal for each writer, sealed into immutable Parquet. `docs/store.md` has the format."""
+"""Records on disk: a journal for each writer, sealed into immutable Parquet. See `docs/reference/store.md`."""
 
 from gpuflow.store.compaction import compact
 from gpuflow.store.history import History, recent_attempts

@@ -87,7 +87,7 @@ def consult(store: StorePath, table: str, question: Callable[[Snapshot], _T]) ->
 def read(
     store: StorePath, table: str = "attempts", *, run: str | None = None, columns: Sequence[str] | None = None
 ) -> pa.Table:
-    """One table of a store, with the records that are not yet sealed. It is safe during a run.
+    """One table of a store, as a `pyarrow.Table`. It is safe during a run, and includes the very latest records.
 
     `run` keeps only the rows of the run with that full id, and `columns` only those columns.
     """

@@ -66,17 +66,20 @@ def task(
 ) -> Any:
     """Give optional hints about every task that calls a function. Without gpuflow attached they do nothing.
 
+    Put it directly on the function, below `@dask.delayed`.
+
     >>> @gpuflow.task(peak_bytes=lambda image: 6 * image.nbytes)
     ... def smooth(image): ...
 
     Parameters
     ----------
     kind
-        The name under which these tasks are recorded and learned.
+        The name under which these tasks are recorded and learned, so that history survives a renaming.
     peak_bytes
-        The most that a task allocates, its result included: bytes, a size such as "200MB", or a function.
+        The most that a task allocates, with its result but not its inputs: bytes, a size such as "200MB", or a
+        function.
     features
-        Numbers or labels that the task's needs depend on: a mapping, or a function that returns one.
+        Numbers or labels, beyond its arguments, that its memory depends on: a mapping, or a function that returns one.
     exclusive
         Run with no other task on the device.
     restartable

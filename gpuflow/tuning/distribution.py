@@ -38,7 +38,7 @@ def distribute(
     client: Client | None = None,
     store: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """`[fn(item) for item in items]`, with the items, which are equal chunks of work, spread over unequal devices.
+    """Compute `[fn(item) for item in items]` on unequal devices, for the least time or energy. Items are equal chunks.
 
     Each device runs one chunk at a time. Its speed and power are learned from the chunks that it runs, and the rest are
     planned again when a device joins, fails or changes speed.

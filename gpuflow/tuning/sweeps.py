@@ -42,10 +42,11 @@ def sweep(
     client: Client | None = None,
     store: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """The best configuration of a space, from at most `max_runs` runs. Each runs alone on the device, and is recorded.
+    """Find the best parameters for `fn` in at most `max_runs` runs. Each runs alone on the device, and is recorded.
 
-    >>> gpuflow.sweep(multiply, {"block": [64, 128, 256], "tile": [1, 2, 4]}, max_runs=6)  # doctest: +SKIP
-    {'block': 128, 'tile': 4}
+    >>> def total(block):
+    ...     return sum(sum(range(start, start + block)) for start in range(0, 2**16, block))
+    >>> best = gpuflow.sweep(total, {"block": [4, 16, 64, 256, 1024]}, max_runs=3)
 
     Parameters
     ----------

@@ -28,14 +28,14 @@ def _flag(metavar: str, description: str) -> Any:
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     # Snakemake makes the flags from these annotations, and does not know `str | None`.
-    store: Optional[str] = _flag("DIR", "The store's folder; by default gpuflow-store.")  # noqa: UP045
+    store: Optional[str] = _flag("DIR", "The folder of records; by default gpuflow-store.")  # noqa: UP045
     scheduler: Optional[str] = _flag(  # noqa: UP045
         "ADDRESS", "A Dask scheduler's address or scheduler file; by default a cluster is started on this machine."
     )
-    capacity: Optional[str] = _flag("SIZE", "The memory to use on each device, such as 20GB.")  # noqa: UP045
-    mode: Optional[str] = _flag("MODE", "`place` (the default), or `record` to measure without placing.")  # noqa: UP045
+    capacity: Optional[str] = _flag("SIZE", "The most memory to use on each device, such as 20GB.")  # noqa: UP045
+    mode: Optional[str] = _flag("MODE", "`record` only measures, and holds no job back; by default `place`.")  # noqa: UP045
     mps: bool = field(
-        default=False, metadata={"help": "Let the kernels of different jobs overlap, under an MPS daemon of your own."}
+        default=False, metadata={"help": "Start NVIDIA's MPS, so that kernels of different jobs overlap."}
     )
 
 

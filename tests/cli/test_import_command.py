@@ -343,7 +343,7 @@ def test_the_limits(monkeypatch):
 
 
 def test_the_manual_s_example():
-    manual = (Path(__file__).parents[2] / "docs" / "import.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
     table, command = re.search(r"```csv\n(.*?)```\s*```sh\ngpuflow import (.*?)\n", manual, re.DOTALL).groups()
     save(table, shlex.split(command)[0])
     imported(*shlex.split(command))

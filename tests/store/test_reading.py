@@ -156,13 +156,6 @@ def test_only_an_imported_kind_answers_to_the_end_of_its_name(store):
     assert [row["peak_bytes"] for row in history.rows("host", "ALIGN")] == [1, 2]
 
 
-def test_the_manual_lists_every_column():
-    manual = (Path(__file__).parents[2] / "docs" / "store.md").read_text()
-    for table, schema in SCHEMAS.items():
-        section = manual.partition(f"### `{table}`")[2].partition("\n#")[0]
-        assert [name for name in schema.names if f"`{name}`" not in section and name not in ("run_id", "extra")] == []
-
-
 def test_names_that_are_not_utf8_lose_no_row(tmp_path):
     name = os.fsdecode(b"caf\xe9")
     store, files = tmp_path / name, [{"path": name, "size": 3, "mtime": None}]

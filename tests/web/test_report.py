@@ -26,7 +26,7 @@ def test_it_opens_with_findings_in_plain_words(tmp_path):
         "GPUs were idle 75% of the time. That is 15 s of 20 s, over 2 GPUs. 1 ran no task at all. 200 J went to no",
         "25% of the GPU memory leased to tasks went unused.",
         "2.5 s of work gave no result. That is 33% of all task time",
-        "because more tasks on the device did not raise measured throughput",
+        "because running more tasks at once on the device was measured to be no faster",
         "sbatch --nodes=1 --gpus-per-node=1",
     ):
         assert finding in findings

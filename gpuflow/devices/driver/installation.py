@@ -54,10 +54,11 @@ class Installation:
 
 
 def enable_driver_meter() -> bool:
-    """Have the workers that this process starts from now on load the driver meter. Returns whether they will.
+    """Load the driver meter into the workers that this process starts from now on. Returns whether that will work.
 
-    Call it before you make a cluster of your own. Without a GPU it does nothing. If the meter fails its proof, this
-    warns, and the memory of libraries other than CuPy is sampled and not limited.
+    The driver meter measures and limits the GPU memory of PyTorch, JAX and other libraries. Call this before you make a
+    cluster of your own. Without a GPU it does nothing. If the meter fails its self-test, you get a warning, and
+    libraries other than CuPy are sampled and not limited.
     """
     settings = Settings.load()
     try:

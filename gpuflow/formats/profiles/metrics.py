@@ -1,4 +1,4 @@
-"""The names that every version of ncu and nvprof gives to each of gpuflow's counters. docs/kernels.md defines them."""
+"""What each version of ncu and nvprof calls each of gpuflow's counters. docs/reference/formats.md defines them."""
 
 import re
 from collections.abc import Mapping

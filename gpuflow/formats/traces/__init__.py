@@ -1,4 +1,4 @@
-"""Other tools' records of the tasks that they ran, with a module for each format. `docs/import.md` describes them."""
+"""Other tools' records of their tasks, with a module for each format. `docs/reference/formats.md` describes them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""The slowdown of a kind beside another. docs/kernels.md has the method and its accuracy."""
+"""The slowdown of a kind beside another. docs/reference/formats.md has its accuracy.
+
+A pair that was seen gets its pooled measurements, with outliers pulled in. An unseen pair gets a Bayesian factorisation
+of the log slowdowns; with profiles and 100 pairs or more, extra trees share that vote. An unseen kind borrows from
+kinds with similar profiles, or else is taken to be typical.
+"""
 
 import math
 from collections import defaultdict
@@ -45,7 +50,7 @@ class _PairFit:
 
 
 class InterferenceModel:
-    """Predicts a task's time beside a neighbour, over its time alone.
+    """Predicts a slowdown: a task's time while another shares its device, divided by its time alone.
 
     >>> model = InterferenceModel().fit([("fft", "fft"), ("fft", "copy")], [2.0, 1.1])
     >>> model.predict([("fft", "copy")]).round(1)

@@ -1,0 +1,103 @@
+"""docs/reference: it is as the code would generate it, and its examples run, which are also those of `--help`."""
+
+import doctest
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import pytest
+from click.testing import CliRunner
+
+import gpuflow
+from docs.reference.generate import PAGES, PARTS, regenerated
+from gpuflow.cli import main
+from gpuflow.settings import Settings
+from tests.clusters import MB, TIMEOUT_S
+from tests.formats.profiles.exports import NCU
+from tests.formats.traces.samples import NEXTFLOW_RAW
+
+TEXT = {page.name: page.read_text() for page in PAGES}
+SCRIPT = """
+import dask, numpy, os
+
+def solve(n):
+    return numpy.ones(n * 1000, "u1")
+
+def save(*images):
+    numpy.save("results/image.npy", images[0])
+
+os.makedirs("results", exist_ok=True)
+dask.delayed(save)(*map(dask.delayed(solve), (1000, 2000, 3000))).compute()
+"""
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", TEXT[page], re.S)
+
+
+EXAMPLES = [
+    shlex.split(line, comments=True) for line in re.findall("^gpuflow (.*)", "".join(blocks("commands.md", "sh")), re.M)
+]
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """The folder in which the examples of `gpuflow run` have run."""
+    folder = tmp_path_factory.mktemp("examples")
+    (folder / "script.py").write_text(SCRIPT)
+    for words in (words for words in EXAMPLES if words[0] == "run"):
+        command = [sys.executable, "-m", "gpuflow", *words]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT_S)
+        assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_page_is_stale(page):
+    assert page.read_text() == regenerated(page), "run: python docs/reference/generate.py"
+
+
+def test_every_generated_part_is_on_one_page():
+    assert sorted(re.findall(r"<!-- generated: (\w+) -->", "".join(TEXT.values()))) == sorted(PARTS)
+
+
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_help_opens_with_a_sentence_and_an_example(name):
+    purpose, example, *_ = main.get_command(None, name).help.split("\n\n")
+    assert "\n" not in purpose and example.strip(" ").startswith("\b") and f"gpuflow {name}" in example
+
+
+def test_the_examples_of_the_commands(recorded, tmp_path, monkeypatch):
+    monkeypatch.chdir(recorded)
+    Path("profile.csv").write_text(NCU["raw.csv"])
+    Path("trace.txt").write_text(NEXTFLOW_RAW)
+    Path("history.csv").write_text(*blocks("formats.md", "csv"))
+    # `doctor` and a measuring `calibrate` have tests of their own. An import would become the latest run.
+    for words in (words for words in EXAMPLES if words[0] not in ("run", "doctor") and words != ["calibrate"]):
+        store = ["--store", str(tmp_path)] if words[0] in ("import", "kernels", "calibrate") else []
+        result = CliRunner().invoke(main, [*words, *store])
+        assert result.exit_code == 0 and result.output, (words, result.output)
+
+
+def test_the_queries_of_the_store(recorded, monkeypatch):
+    monkeypatch.chdir(recorded)
+    exec(*blocks("store.md", "python"), names := {})
+    assert names["attempts"].num_rows == len(names["frame"]) == 8
+    assert {function: peak for function, peak, _ in names["peaks"]}["solve"] == pytest.approx(3 * MB, rel=0.05)
+
+
+def test_the_example_of_a_setting():
+    with dask.config.set({"gpuflow.stall-timeout": 1}):  # leaving the block undoes the example
+        exec(*blocks("settings.md", "python"), {})
+        assert Settings.load().stall_timeout_s == 600
+
+
+def test_the_examples_in_docstrings(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"gpuflow": gpuflow} | {name: getattr(gpuflow.models, name) for name in gpuflow.models.__all__}
+    examples = doctest.DocTestParser().get_doctest("\n".join(blocks("python.md", "pycon")), names, "python.md", "", 0)
+    failed, tried = doctest.DocTestRunner().run(examples)
+    assert tried > 5 and not failed
