@@ -1,4 +1,3 @@
-import ast
 import re
 import shlex
 import subprocess
@@ -12,7 +11,6 @@ from click.testing import CliRunner
 
 from gpuflow.cli import main
 from tests.clusters import MB, TIMEOUT_S, attached, results, rows
-from tests.formats.profiles.exports import NCU
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -77,22 +75,11 @@ def test_the_readmes_example_runs(tmp_path):
     assert peaks == pytest.approx([8 * MB, 32 * MB, 72 * MB], rel=0.02)
 
 
-def test_the_examples_of_the_store(client, tmp_path, monkeypatch):
+def test_the_query_of_slurm(client, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with attached(client, "gpuflow-store"):
         results(client.map(abs, range(3)))
-    exec(*blocks("store.md", "python"), names := {})
-    assert names["attempts"].num_rows == len(names["frame"]) == 3
     assert duckdb.sql(*blocks("slurm.md", "sql")).fetchall() == [("ok", 3)]
-    run_commands("store.md", "gpuflow compact")
-
-
-def test_the_examples_of_kernels(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("profile.csv").write_text(NCU["raw.csv"])
-    run_commands("kernels.md", "gpuflow")
-    exec(*blocks("kernels.md", "python"), names := {})
-    assert names["slowdowns"][0] == pytest.approx(1.1, rel=0.2)
 
 
 def test_the_examples_of_predict_and_of_a_stated_device(client, tmp_path, monkeypatch):
@@ -104,43 +91,3 @@ def test_the_examples_of_predict_and_of_a_stated_device(client, tmp_path, monkey
         results([client.submit(solve, client.submit(np.ones, (n, n))) for n in (100, 200, 300)])
     run_commands("predictions.md", "gpuflow predict")
     run_commands("time-and-energy.md", "gpuflow calibrate --device")
-
-
-def test_the_store_page_has_every_key_of_extra():
-    written = {
-        key
-        for path in (*ROOT.glob("gpuflow/**/*.py"), *ROOT.glob("plugins/**/*.py"))
-        for node in ast.walk(ast.parse(path.read_text()))
-        for key in keys_put_in_extra(node)
-    }
-    documented = (ROOT / "docs/store.md").read_text().partition("\n## Keys of `extra`")[2].partition("\n## ")[0]
-    assert {"cpu_s", "git_dirty", "outcome", "upstream", "read_bytes"} <= written
-    assert sorted(key for key in written if f"`{key}`" not in documented) == []
-
-
-def keys_put_in_extra(node):
-    """By `extra[KEY] = ...`, in a dict given to something named extra, in `_EXTRA`, or as an event's keywords."""
-
-    def is_extra(target):
-        return target is not None and re.search(r"\bextra('\]?)?$", ast.unparse(target))
-
-    def keys_of(value):
-        for part in ast.walk(value):
-            if isinstance(part, ast.Dict):
-                return [key.value for key in part.keys if isinstance(key, ast.Constant)]
-        return [keyword.arg for keyword in value.keywords] if ast.unparse(value).startswith("known(") else []
-
-    match node:
-        case ast.Assign(targets=[ast.Subscript(value=holder, slice=ast.Constant(value=key))]) if is_extra(holder):
-            yield key
-        case ast.Assign(targets=[target], value=value) if is_extra(target):
-            yield from keys_of(value)
-        case ast.Assign(targets=[ast.Name(id="_EXTRA")], value=ast.Tuple(elts=keys)):
-            yield from (key.value for key in keys)
-        case ast.keyword(arg="extra", value=value):
-            yield from keys_of(value)
-        case ast.Dict(keys=keys, values=values):
-            for key, value in zip(keys, values, strict=True):
-                yield from keys_of(value) if is_extra(key) else ()
-        case ast.Call(func=ast.Attribute(attr="event"), keywords=keywords):
-            yield from {keyword.arg for keyword in keywords} - {"message", "worker", "device_id", None}

@@ -1,5 +1,6 @@
 """docs/reference: it is as the code would generate it, and its examples run, which are also those of `--help`."""
 
+import ast
 import doctest
 import re
 import shlex
@@ -19,6 +20,7 @@ from tests.clusters import MB, TIMEOUT_S
 from tests.formats.profiles.exports import NCU
 from tests.formats.traces.samples import NEXTFLOW_RAW
 
+ROOT = Path(__file__).parents[1]
 TEXT = {page.name: page.read_text() for page in PAGES}
 SCRIPT = """
 import dask, numpy, os
@@ -101,3 +103,43 @@ def test_the_examples_in_docstrings(client, tmp_path, monkeypatch):
     examples = doctest.DocTestParser().get_doctest("\n".join(blocks("python.md", "pycon")), names, "python.md", "", 0)
     failed, tried = doctest.DocTestRunner().run(examples)
     assert tried > 5 and not failed
+
+
+def test_the_store_page_has_every_key_of_extra():
+    written = {
+        key
+        for path in (*ROOT.glob("gpuflow/**/*.py"), *ROOT.glob("plugins/**/*.py"))
+        for node in ast.walk(ast.parse(path.read_text()))
+        for key in keys_put_in_extra(node)
+    }
+    documented = TEXT["store.md"].partition("\n## Keys of `extra`")[2].partition("\n## ")[0]
+    assert {"cpu_s", "git_dirty", "outcome", "upstream", "read_bytes"} <= written
+    assert sorted(key for key in written if f"`{key}`" not in documented) == []
+
+
+def keys_put_in_extra(node):
+    """By `extra[KEY] = ...`, in a dict given to something named extra, in `_EXTRA`, or as an event's keywords."""
+
+    def is_extra(target):
+        return target is not None and re.search(r"\bextra('\]?)?$", ast.unparse(target))
+
+    def keys_of(value):
+        for part in ast.walk(value):
+            if isinstance(part, ast.Dict):
+                return [key.value for key in part.keys if isinstance(key, ast.Constant)]
+        return [keyword.arg for keyword in value.keywords] if ast.unparse(value).startswith("known(") else []
+
+    match node:
+        case ast.Assign(targets=[ast.Subscript(value=holder, slice=ast.Constant(value=key))]) if is_extra(holder):
+            yield key
+        case ast.Assign(targets=[target], value=value) if is_extra(target):
+            yield from keys_of(value)
+        case ast.Assign(targets=[ast.Name(id="_EXTRA")], value=ast.Tuple(elts=keys)):
+            yield from (key.value for key in keys)
+        case ast.keyword(arg="extra", value=value):
+            yield from keys_of(value)
+        case ast.Dict(keys=keys, values=values):
+            for key, value in zip(keys, values, strict=True):
+                yield from keys_of(value) if is_extra(key) else ()
+        case ast.Call(func=ast.Attribute(attr="event"), keywords=keywords):
+            yield from {keyword.arg for keyword in keywords} - {"message", "worker", "device_id", None}
