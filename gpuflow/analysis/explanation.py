@@ -97,7 +97,9 @@ def explain(store: StorePath, run: str | None, name: str | None) -> Explanation:
     attempts = recorded.attempts
     matching = attempts if name is None else attempts[named(attempts.table, name)]
     held_up_s = np.nan_to_num(matching.waited_s) + np.nan_to_num(matching.stalled_s)
-    order = np.lexsort((-held_up_s, ~matching.status.is_in("restarted"), ~matching.has_failed))
+    # A task's failure ends its script, and the tasks beside it are then lost. The cause comes before them.
+    status = matching.status
+    order = np.lexsort((-held_up_s, ~status.is_in("restarted"), status.is_in("lost"), ~matching.has_failed))
     tasks: dict[str | None, ExplainedTask] = {}
     for row in matching[order[: MAX_TASKS * MAX_ATTEMPTS_OF_TASK]].rows():
         if len(tasks) < MAX_TASKS and (identity := row["key"] or row["attempt_id"]) not in tasks:

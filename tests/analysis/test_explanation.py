@@ -18,6 +18,13 @@ def test_failures_come_first_then_restarts_then_waits(store):
     assert attempt_ids(store) == [["e"], ["c", "d"], ["b"]]
 
 
+@pytest.mark.parametrize("status", ["oom", "error"])
+def test_the_task_that_ended_a_run_comes_before_those_that_were_lost_with_it(tmp_path, status):
+    lost = [attempt(f"lost{number}", start=5, end=6, ready_at=0, status="lost") for number in range(3)]
+    write_run(tmp_path, "run", [*lost, attempt("cause", start=0, end=6, status=status)])
+    assert attempt_ids(tmp_path)[0] == ["cause"]
+
+
 def test_a_failure_with_what_shared_its_device(store):
     (failed,) = answer(store, "explain", "e")["tasks"][0]["attempts"]
     assert [(other["attempt_id"], other["overlap_s"]) for other in failed["beside"]["attempts"]] == [("d", 0.5)]
