@@ -69,7 +69,7 @@ class Allocation:
         if self.least_device_bytes is not None:
             least = _size_and_card(self.least_device_bytes, self.least_card_gb)
             lines.append(("Smallest device", f"{least}, for the largest task of {self.largest_kind}"))
-            lines.append(("To pack as this run did", _size_and_card(self.device_bytes, self.card_gb)))
+            lines.append(("For as many tasks at once", _size_and_card(self.device_bytes, self.card_gb)))
         devices = counted(self.devices_per_node, "GPU" if self.backend == "cuda" else "worker")
         ram = f", {format_size(self.ram_bytes)} of RAM" if self.ram_bytes else ""
         lines.append((counted(self.nodes, "node"), f"{devices}, {counted(self.cpus, 'CPU')}{ram}"))

@@ -174,4 +174,4 @@ def _lack_of_memory(attempts: Attempts, timeline: Timeline, whole_s: float) -> I
     """The device may have been busy meanwhile, so this is no part of the wall time."""
     is_held: Mask = attempts.wait_reason.is_in(*_WAIT_REASONS["memory"], *_WAIT_REASONS["spilling"])
     if (held_s := timeline.waiting_s(is_held)) >= _NOTABLE_SHARE * whole_s:
-        yield f"For {format_seconds(held_s)}, tasks were ready and held back for memory."
+        yield f"For {format_seconds(held_s)}, tasks were ready but waited for memory."

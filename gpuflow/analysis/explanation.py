@@ -193,8 +193,8 @@ def _wait(attempt: Row, waited_s: float | None, was_placed: bool) -> str | None:
     waited = "It waited" if waited_s is None else f"It waited {format_seconds(waited_s)} to start"
     if (reason := attempt["wait_reason"]) == "interference":
         return (
-            f"{waited}, held back for interference: {wait_words(reason)}. `gpuflow kernels` lists the pairs that "
-            "gain from sharing; the setting gpuflow.sharing=memory packs by memory alone."
+            f"{waited}, held back because {wait_words(reason)}. `gpuflow kernels` lists the pairs that "
+            "gain from sharing; the setting gpuflow.sharing=memory runs every task that fits."
         )
     if reason:
         return f"{waited}, held back because {wait_words(reason)}."
@@ -204,7 +204,7 @@ def _wait(attempt: Row, waited_s: float | None, was_placed: bool) -> str | None:
         return f"It started {format_seconds(waited_s)} after it was ready."
     if was_placed:
         return f"{waited}. gpuflow did not hold it back; that time includes fetching its inputs."
-    return f"{waited}. gpuflow did not place this run, so no cause was recorded."
+    return f"{waited}. gpuflow only measured this run, so no cause was recorded."
 
 
 def _lease(attempt: Row) -> str | None:
@@ -214,8 +214,9 @@ def _lease(attempt: Row) -> str | None:
     if isinstance(declared_bytes := extra.get("declared_bytes"), int | float):
         return f"It declared {format_size(declared_bytes)}, and began with a lease of {lease}."
     if attempt["predicted_bytes"] is not None:
-        return f"It was predicted to need at most {format_size(attempt['predicted_bytes'])}, and was leased {lease}."
-    probe = ", as a probe of an unknown kind" if extra.get("probe") else ""
+        predicted = format_size(attempt["predicted_bytes"])
+        return f"It was predicted to need at most {predicted}, and began with a lease of {lease}."
+    probe = ", as the first task of a new kind" if extra.get("probe") else ""
     return f"There was no prediction for it. It began with a lease of {lease}{probe}."
 
 
@@ -229,7 +230,7 @@ def _growth(attempt: Row) -> str | None:
         tier = "RAM" if attempt["backend"] == "cuda" else "a file"
         clauses.append(f"{format_size(overflow_bytes)} overflowed to {tier}, since no room could be made")
     if attempt["overdrawn_bytes"]:
-        clauses.append(f"it overdrew {format_size(attempt['overdrawn_bytes'])} that could not be refused")
+        clauses.append(f"it took {format_size(attempt['overdrawn_bytes'])} beyond its lease that could not be refused")
     return f"As it ran, {', and '.join(clauses)}." if clauses else None
 
 

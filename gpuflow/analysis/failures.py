@@ -44,7 +44,7 @@ class FailureCause:
     status: str
     functions: list[str]
     attempts: int
-    #: How many of them finished at another attempt.
+    #: How many of them finished when run again.
     recovered: int
     examples: list[FailedTask]
     is_miscellaneous: bool
@@ -57,7 +57,7 @@ class FailureCause:
 
     @property
     def recovery(self) -> str:
-        return f"{self.recovered:,} finished at another attempt." if self.recovered else ""
+        return f"{self.recovered:,} finished when run again." if self.recovered else ""
 
     @property
     def unquoted(self) -> int:

@@ -193,7 +193,7 @@ def _find_kind(history: History, wanted: str, backend: str | None) -> tuple[str,
         raise InputError(f"the store has no kind {wanted!r}; its kinds are {_nearest_first(wanted, plain)}")
     usable = [(its, name) for its, name in sorted(known) if name in matches and backend in (None, its)]
     if not usable:
-        raise InputError(f"{matches[0]} has no {backend} history, and one back end's figures never stand for another's")
+        raise InputError(f"{matches[0]} has no {backend} history, and figures from CPUs and from GPUs are never mixed")
     if len(candidates := list(dict.fromkeys(name for _, name in usable))) > 1:
         raise InputError(f"{wanted!r} could be any of {listed(candidates, _MOST_LISTED)}")
     return min(usable, key=lambda pair: pair[0] != "cuda")

@@ -96,7 +96,7 @@ class _Scaler:
         if self._by_number:
             numbers = listed(list(self._by_number), _NAMES_LISTED)
             growth.assumptions.append(
-                f"Where tasks read no data, a number was taken to be {times} as large: {numbers}."
+                f"These tasks read no data, so an argument was taken to be {times} as large: {numbers}."
             )
         if self._proportional:
             functions = listed(list(self._proportional), _NAMES_LISTED)

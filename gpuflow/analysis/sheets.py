@@ -9,7 +9,7 @@ from gpuflow.analysis.vocabulary import memory_words, peak_quality, peak_words, 
 from gpuflow.units import UNKNOWN, format_energy, format_seconds, format_size
 
 TIME_COLUMNS = ("Attempts", "Failed", "Restarted", "Total time", "Median time", "Median wait", "At once", "Energy")
-MEMORY_COLUMNS = ("Median peak", "p99 peak", "Highest peak", "Low predictions cost", "Peaks are")
+MEMORY_COLUMNS = ("Median peak", "99th percentile", "Highest peak", "Low predictions cost", "Peaks are")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _function_cells(function: FunctionSummary, is_mixed: bool) -> dict[str, str 
         "Median wait": format_seconds(function.median_wait_s),
         "At once": None if function.mean_concurrency is None else f"{function.mean_concurrency:.1f}",
         "Median peak": format_size(function.median_peak_bytes),
-        "p99 peak": format_size(function.p99_peak_bytes),
+        "99th percentile": format_size(function.p99_peak_bytes),
         "Highest peak": peak_words(function.max_peak_bytes, function.max_peak_is_lower_bound),
         "Low predictions cost": format_seconds(
             function.low_prediction_cost_s if function.has_costly_predictions else None

@@ -243,10 +243,10 @@ def _methods(run: RecordedRun, devices: list[DeviceSummary]) -> dict[str, str]:
             methods["Peaks"] = f"{vocabulary.capitalised(whose)}: {peaks}."
             methods["Times"] = "As another tool reported them."
         else:
-            methods["Peaks"] = f"A task's own {whose}, its result included and its inputs not: {peaks}."
-            methods["Times"] = "By the worker's clock, without the time for which a task stalled for more memory."
+            methods["Peaks"] = f"The most {whose} that a task held, with its result but not its inputs: {peaks}."
+            methods["Times"] = "By the worker's clock, less the time that a running task waited for more memory."
     if any(device.idle_s is not None for device in devices):
-        methods["Idle time"] = "When a device had a worker and no task, from the start and end of each attempt."
+        methods["Idle time"] = "Time in which a device had a worker but ran no task, by the attempts' starts and ends."
     if any(device.max_used_bytes is not None for device in devices):
         methods["Use of devices"] = "Sampled, so a brief peak may fall between two samples."
     if any(attempts.energy_method.counts()) or total(attempts.energy_j) is not None:
@@ -260,10 +260,12 @@ def _notes(run: RecordedRun) -> list[str]:
     if info.state == "running":
         notes.append("The run is still going. Attempts that have not ended are left out.")
     elif info.state == "cut_short":
-        notes.append("The run has no recorded end, as after a kill or a walltime. Its last second may be missing.")
+        notes.append(
+            "The run has no recorded end, as when it is killed or hits a time limit. Its last second may be missing."
+        )
     if info.is_imported:
-        notes.append(f"Imported from {info.source}: gpuflow did not measure or place this run.")
+        notes.append(f"Imported from {info.source}: gpuflow did not measure or schedule this run.")
     elif not info.was_placed:
-        notes.append("Recorded without placing: Dask scheduled the tasks, so there are no leases or predictions.")
+        notes.append("Only measured: Dask scheduled the tasks, so there are no leases or predictions.")
     warnings = dict.fromkeys(event["message"] for event in run.events_named("warning", "stall") if event["message"])
     return notes + [f"During the run: {message}" for message in warnings]

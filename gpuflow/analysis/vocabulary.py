@@ -57,7 +57,7 @@ _PEAK_METHODS = {
     "jax_counters": "from JAX's own counters",
     "nvml_process": "sampled from NVML for the whole process",
     "process_rss": "sampled: NumPy's arrays and its share of the worker's other resident memory",
-    "process_tree_pss": "sampled from the process tree's host memory",
+    "process_tree_pss": "sampled from the RAM of the program and its child processes",
     "imported": "as another tool reported it",
 }
 
@@ -73,7 +73,7 @@ _PEAK_QUALITIES = {
 
 _ENERGY_METHODS = {
     "nvml_counter": "NVML's energy counter, with the task alone on its device",
-    "nvml_apportioned": "NVML's energy counter, apportioned among the tasks on the device",
+    "nvml_apportioned": "NVML's energy counter, split among the tasks on the device",
     "too_short": "not measured, as the task was shorter than the counter's step",
     "imported": "as another tool reported it",
 }
@@ -91,6 +91,16 @@ def wait_words(reason: str | None) -> str:
 def status_words(status: str | None) -> str:
     """Reads on from the name of an attempt."""
     return _STATUSES.get(status, f"ended as {status}") if status else "has no recorded outcome"
+
+
+def status_label(status: str) -> str:
+    """Reads on from a count of attempts."""
+    return {"ok": "finished", "oom": "out of memory", "error": "failed"}.get(status, status)
+
+
+def basis_words(basis: str | None) -> str:
+    """A memory prediction's basis is stored, so it still calls a formula a law."""
+    return basis.replace("law in ", "formula in ", 1) if basis else "no peak was measured"
 
 
 def peak_method_words(method: str | None) -> str:

@@ -42,5 +42,5 @@ def opening_sentences(store: str, run_id: str) -> list[str]:
     except GpuflowError:  # the store is on another machine
         return []
     except Exception as error:
-        return [f"There is no verdict, as gpuflow failed to work it out: {error!r}"]
+        return [f"gpuflow could not estimate whether it helped: {error!r}"]
     return [*([verdict.headline, *verdict.caveats] if verdict else ()), *(spent.sentences if spent else ())]

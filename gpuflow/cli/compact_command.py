@@ -29,6 +29,6 @@ def main(store: str, as_json: bool) -> None:
     rows = ([each.table, f"{each.rows:,}", each.files_before, each.files_after] for each in result.tables)
     print_table(["Table", "Rows", "Files before", "Files after"], rows)
     if result.journals_sealed:
-        print_line(f"Sealed {counted(result.journals_sealed, 'journal')} of processes that had ended.")
+        print_line(f"Converted {counted(result.journals_sealed, 'journal')} of processes that had ended.")
     if result.replaced:
         print_line(f"The files that were merged are in {result.replaced}, which you may delete.")

@@ -54,7 +54,7 @@ def _dask() -> Finding:
 def _budget() -> Finding:
     settings = Settings.load()
     if settings.capacity is None:
-        share = f"{HOST_CAPACITY_SHARE:.0%} of a host worker's memory limit"
+        share = f"{HOST_CAPACITY_SHARE:.0%} of a CPU worker's memory limit"
         return (
             "budget",
             True,

@@ -40,11 +40,11 @@ def hints(attempts: Sequence[Row], gpu_count: int) -> list[str]:
     found = []
     if gpu_count > 1:
         others = "1 other GPU" if gpu_count == 2 else f"{gpu_count - 1} other GPUs"
-        found.append(f"{others} lay idle; `--devices all` uses every GPU, each in a process of its own.")
+        found.append(f"{others} stayed idle; `--devices all` uses every GPU, each in a process of its own.")
     flag = "--workers-per-device N" if gpu_count else "--devices N"
     waits = [(row["ready_at"], row["started_at"]) for row in ran if row["wait_reason"] == "opaque" and row["ready_at"]]
     if _covered_s(waits) > _LEAST_GAIN_S:
-        found.append(f"Tasks that use PyTorch, JAX or their like ran one at a time; `{flag}` runs N side by side.")
+        found.append(f"PyTorch, JAX or similar tasks ran one at a time; `{flag}` runs N side by side.")
     elif CPU_COUNT > 1 and _took_turns_at_the_gil(ran):
         found.append(f"Tasks took turns on one core, as Python code does in one process; `{flag}` gives them N.")
     return found

@@ -84,7 +84,7 @@ def _report(imported: Imported, backend: str) -> None:
         else:
             _print_kinds(imported.rows)
             if backend == "cuda" and (on_host := sum(row["backend"] == "host" for row in imported.rows)):
-                print_line(f"Only RAM was measured for {counted(on_host, 'task')}, which will inform no GPU's model.")
+                print_line(f"Only RAM was measured for {counted(on_host, 'task')}, so it predicts nothing for a GPU.")
     if imported.replaced:
         kinds = listed(sorted({row["kind"] for row in imported.replaced}))
         print_line(f"Removed the {counted(len(imported.replaced), 'task')} that an earlier import stored as {kinds}.")

@@ -6,7 +6,7 @@ import click
 
 from gpuflow.analysis.allocation import Allocation, recommend_allocation
 from gpuflow.analysis.prediction import Prediction, predict
-from gpuflow.analysis.vocabulary import counted, memory_words, percent, shortened
+from gpuflow.analysis.vocabulary import basis_words, counted, memory_words, percent, shortened
 from gpuflow.cli.options import json_option, run_option, store_option
 from gpuflow.cli.output import print_json, print_line, print_table
 from gpuflow.errors import InputError
@@ -93,21 +93,22 @@ def _print_allocation(allocation: Allocation) -> None:
 def _print_prediction(prediction: Prediction) -> None:
     memory = memory_words([prediction.backend])
     print_line(f"{prediction.kind}: {memory}, from {counted(prediction.attempts, 'attempt')}.")
-    rows = [("Likely peak", format_size(prediction.likely_bytes), prediction.memory_basis or "no peak was measured")]
+    rows = [("Likely peak", format_size(prediction.likely_bytes), basis_words(prediction.memory_basis))]
     if prediction.peak_range_bytes:
-        rows.append(("Range", " to ".join(map(format_size, prediction.peak_range_bytes)), "would be no surprise"))
+        rows.append(("Likely range", " to ".join(map(format_size, prediction.peak_range_bytes)), ""))
     if prediction.upper_bytes is not None:
-        rows.append(("Upper bound", format_size(prediction.upper_bytes), f"aims at {percent(prediction.risk)} too low"))
-        basis = "the bound and the inputs" + (", with headroom" if prediction.backend == "cuda" else "")
+        aim = f"set so that about {percent(prediction.risk)} of tasks need more"
+        rows.append(("Upper bound", format_size(prediction.upper_bytes), aim))
+        basis = "the upper bound plus its inputs" + (", with headroom" if prediction.backend == "cuda" else "")
         card = f" (card or slice of {prediction.card_gb} GB)" if prediction.card_gb else ""
-        rows.append(("Device", format_size(prediction.device_bytes) + card, basis))
+        rows.append(("Smallest device", format_size(prediction.device_bytes) + card, basis))
     if prediction.pattern:
         steps = ", ".join(f"{format_size(held)} from {format_seconds(t_s)}" for t_s, held in prediction.pattern)
-        rows.append(("Over time", steps, "covers recent attempts"))
-    basis = f"{prediction.time_way}: {prediction.time_basis}" if prediction.time_way else "no time was measured"
+        rows.append(("Memory over time", steps, "enough for its recent attempts"))
+    basis = prediction.time_basis if prediction.time_way else "no time was measured"
     rows.append(("Time", format_seconds(prediction.duration_s), basis))
     if prediction.duration_range_s:
-        rows.append(("Range", " to ".join(map(format_seconds, prediction.duration_range_s)), "would be no surprise"))
+        rows.append(("Likely range", " to ".join(map(format_seconds, prediction.duration_range_s)), ""))
     print_table(["One task", "Prediction", "Basis"], rows)
     print_line(f"How far to trust it. {prediction.trust}")
     if prediction.features:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from rich.console import Console
 from rich.live import Live
 
-from gpuflow.analysis.vocabulary import peak_words
+from gpuflow.analysis.vocabulary import peak_words, status_label
 from gpuflow.cli.aftermath import opening_sentences
 from gpuflow.cli.output import plain, print_line, print_table
 from gpuflow.units import format_energy, format_seconds, format_size
@@ -76,14 +76,14 @@ def _progress_line(snapshot: Snapshot) -> str:
 
 
 def _print_summary(snapshot: Snapshot, opening: Sequence[str], *, is_interrupted: bool) -> None:
-    statuses = ", ".join(f"{count:,} {status}" for status, count in snapshot["attempts"].items())
+    statuses = ", ".join(f"{count:,} {status_label(status)}" for status, count in snapshot["attempts"].items())
     title = f"gpuflow run {snapshot['run_id']}{' (interrupted)' if is_interrupted else ''}"
     print_line(f"\n{title}: {statuses} in {format_seconds(snapshot['elapsed_s'])}", stderr=True)
     for sentence in opening:
         print_line(sentence, stderr=True)
     functions = sorted(snapshot["functions"], key=lambda totals: -totals["seconds"])[:_FUNCTIONS_SHOWN]
     print_table(
-        ["Function", "Attempts", "Task time", "Highest peak", "Predicted"],
+        ["Function", "Attempts", "Task time", "Highest peak", "With a prediction"],
         [
             (
                 totals["function"],

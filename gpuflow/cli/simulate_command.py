@@ -98,7 +98,7 @@ def _print_tables(answer: dict[str, Any]) -> None:
         [[f"{d['count']:,}", format_size(d["capacity_bytes"]), d["threads"], d["model"]] for d in answer["devices"]],
     )
     print_table(
-        ["Policy", "Simulated time", "Failed", "Overfills", "Peak", "At once", "Overflowed", "Spilled"],
+        ["Policy", "Simulated time", "Failed", "Over capacity", "Peak", "At once", "In slower memory", "Spilled"],
         [
             [
                 each["policy"],
@@ -117,9 +117,9 @@ def _print_tables(answer: dict[str, Any]) -> None:
         print_line(f"{each['policy']}: {POLICIES[each['policy']]}.")
     notes = list(answer["caveats"])
     if any(each["overflows"] for each in answer["policies"]):
-        notes.append("An overfill is a task that took its device past its capacity. On a GPU it would have failed.")
+        notes.append("A task that went over its device's capacity would have failed on a GPU.")
     if any(each["slowed"] for each in answer["policies"]):
-        notes.append("A task that overflowed went on with slower memory, and is timed as if that cost nothing.")
+        notes.append("A task that went on in slower memory is timed as if that cost nothing.")
     for each in answer["policies"]:
         for reason, lacking in (("cores", "cores"), ("host_memory", "RAM")):
             if count := each["wait_reasons"].get(reason):

@@ -24,7 +24,7 @@ def diagnose() -> list[Finding]:
     """Where there is a GPU this starts CUDA on the first, as a worker would."""
     settings = Settings.load()
     if settings.backend == "host":
-        return [("GPUs", None, 'not used, since the back end is set to "host"'), _host_meter()]
+        return [("GPUs", None, 'not used, since the backend is set to "host"'), _host_meter()]
     try:
         gpus = find_gpus()
     except DeviceError as error:
@@ -33,8 +33,8 @@ def diagnose() -> list[Finding]:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         cause = "none was found" if listed is None else f"CUDA_VISIBLE_DEVICES={listed!r} allows none"
         if settings.backend == "cuda":
-            return [("GPUs", False, f'{cause}, but the back end is set to "cuda"'), _host_meter()]
-        return [("GPUs", None, f"{cause}, so tasks run with NumPy on the host back end"), _host_meter()]
+            return [("GPUs", False, f'{cause}, but the backend is set to "cuda"'), _host_meter()]
+        return [("GPUs", None, f"{cause}, so tasks run on the CPU, with NumPy"), _host_meter()]
     return [*(_gpu(gpu, settings) for gpu in gpus), *_methods(gpus[0], settings), *_packages(), _host_meter()]
 
 
@@ -48,12 +48,12 @@ def _gpu(gpu: nvml.Gpu, settings: Settings) -> Finding:
         return gpu.model or "GPU", True, ", ".join(parts)
     budget_bytes = max(free_bytes - settings.headroom_bytes, 0)
     budget_bytes = min(budget_bytes, settings.capacity_of(gpu.uuid) or budget_bytes)
-    parts.append(f"budget {format_size(budget_bytes)} before the workers' CUDA contexts")
+    parts.append(f"budget {format_size(budget_bytes)} for tasks and the workers' CUDA contexts")
     return gpu.model or "GPU", budget_bytes > 0, ", ".join(parts)
 
 
 def _methods(gpu: nvml.Gpu, settings: Settings) -> Iterator[Finding]:
-    yield _driver_meter(settings)  # first, since its proof needs a card that may admit only one process
+    yield _driver_meter(settings)  # first, since its self-test needs a card that may admit only one process
     warnings: list[str] = []
     try:
         backend = open_backend("cuda", worker_name="doctor", warn=warnings.append, kernels=True, driver_meter=False)
@@ -66,12 +66,12 @@ def _methods(gpu: nvml.Gpu, settings: Settings) -> Iterator[Finding]:
     cupy = f"CuPy {backend.arrays.__version__}, driver {device.driver}"
     yield "CuPy meter", True, f"{device.peak_method} over {device.extra['upstream']} ({cupy})"
     if process_memory_bytes([device.device_id], [os.getpid()]):
-        yield "Memory of programs", True, "nvml_process, sampled, for what passes the driver meter by"
+        yield "Memory of programs", True, "what the driver meter misses is sampled by NVML (nvml_process)"
     else:
         cause = "NVML does not list this process, and a container needs the host's PIDs"
-        yield "Memory of programs", None, f"only what passes through the driver meter: {cause}"
+        yield "Memory of programs", None, f"only what the driver meter sees: {cause}"
     if device.has_energy_counter:
-        yield "Energy", True, "nvml_counter, apportioned among the tasks that share the device"
+        yield "Energy", True, "measured by the card (nvml_counter), and split among the tasks that share the device"
     else:
         yield "Energy", None, f"unknown: {'a MIG instance' if gpu.is_instance else 'this card'} has no counter"
     if device.extra["mps"]:
@@ -92,7 +92,7 @@ def _driver_meter(settings: Settings) -> Finding:
     except DeviceError as error:
         return "Driver meter", None, installation.fallback_warning(error)
     where = " and in this shell" if loaded_meter() else f"; for your own, {installation.HOW_TO_ENABLE}"
-    proved = f"passed its proof, with a CUDA context of {format_size(context_bytes)}"
+    proved = f"passed its self-test, with a CUDA context of {format_size(context_bytes)}"
     return "Driver meter", True, f"{proved}; on in the clusters that gpuflow starts{where}"
 
 

@@ -13,7 +13,7 @@ from gpuflow.errors import DeviceError
 
 logger = logging.getLogger(__name__)
 
-HOST_ADVICE = 'to run without a GPU, choose the back end "host"'
+HOST_ADVICE = 'to run without a GPU, choose the backend "host"'
 
 #: How people and schedulers write "no GPU" in `CUDA_VISIBLE_DEVICES`.
 _NO_DEVICES = frozenset({"", "nodevfiles", "none", "void"})

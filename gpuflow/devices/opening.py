@@ -36,7 +36,7 @@ def open_backend(
         has_gpu, nvml_error = True, error  # CUDA may work all the same
     if not has_gpu:
         if backend == "cuda":
-            raise DeviceError(f"the cuda back end needs a GPU, and none is visible; {HOST_ADVICE}")
+            raise DeviceError(f"the cuda backend needs a GPU, and none is visible; {HOST_ADVICE}")
         from gpuflow.devices.host import HostBackend
 
         return HostBackend(worker_name, warn, overflow_folder)

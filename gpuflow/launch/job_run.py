@@ -104,7 +104,7 @@ def _seconds_left_by_first_limit() -> float | None:
 def _warn_of_unknown_end() -> None:
     warnings.warn(
         "squeue does not tell when this job ends; until it does, the script is stopped only by Slurm's own signal, "
-        "and not ahead of the walltime",
+        "and not before the time limit",
         GpuflowWarning,
         stacklevel=1,
     )
@@ -157,7 +157,7 @@ async def run_in_job(
         finally:
             await _seal(cluster, outcome)
         if stop.outcome == "walltime":
-            say("Stopped ahead of the walltime. The store is sealed; submit the job again to go on.")
+            say("Stopped before the job's time limit. The records are saved; submit the job again to go on.")
         return stop.exit_code or exit_code
 
 

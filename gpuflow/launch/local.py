@@ -113,7 +113,7 @@ def uses_gpus(backend: str) -> bool:
 
 def require_gpus() -> list[Gpu]:
     if not (gpus := find_gpus()):
-        raise DeviceError("the cuda back end needs a GPU, and none is visible; `gpuflow doctor` says more")
+        raise DeviceError("the cuda backend needs a GPU, and none is visible; `gpuflow doctor` says more")
     return gpus
 
 

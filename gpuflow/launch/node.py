@@ -109,7 +109,7 @@ def _nannies(scheduler: str, node: str, options: NodeOptions, cleanup: ExitStack
             f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}"
         )
     if not gpus and options.backend == "cuda":
-        raise DeviceError("the cuda back end needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
+        raise DeviceError("the cuda backend needs a GPU, and the job has none there; ask for one with --gres=gpu:1")
     if not gpus:
         threads = options.threads_per_worker or host_threads()
         common["plugins"] = (_QuietEnding(),)

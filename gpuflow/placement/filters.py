@@ -299,7 +299,7 @@ def refusal(ledger: Ledger, task: Task) -> GpuflowError | None:
 
 def too_large(task: Task, total_bytes: int, worker: Worker) -> DoesNotFit:
     return DoesNotFit(
-        f"{describe_need(task, total_bytes)}, but the largest device open to it, {worker.device.id}, has a capacity of "
+        f"{describe_need(task, total_bytes)}, but the largest device it may use, {worker.device.id}, has a capacity of "
         f"{format_size(worker.reach_bytes)} ({worker.reach_bytes} bytes)"
     )
 

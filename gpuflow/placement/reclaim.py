@@ -334,7 +334,7 @@ class Retries:
             if (may_refuse or worker.device.soft) and larger_worker(self._ledger, task, worker, 0) is None:
                 self.forget(_identity(task))
                 return DoesNotFit(
-                    f"task {task.key} ran out of memory alone on {worker.device.id}, the largest device open to it, "
+                    f"task {task.key} ran out of memory alone on {worker.device.id}, the largest device it may use, "
                     f"whose capacity is {format_size(worker.reach_bytes)}: {message}"
                 )
             retry.outgrew_bytes = worker.reach_bytes

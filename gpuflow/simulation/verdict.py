@@ -89,10 +89,10 @@ def _headline(alone: Alternative, unmanaged: Alternative) -> str:
     if alone.runs_out_of_memory:
         claim += ", which would have run out of memory"
     if (threads := unmanaged.threads_per_device) > 1 and unmanaged.runs_out_of_memory:
-        claim += f"; {threads} unmanaged threads would have run out of memory"
+        claim += f"; stock Dask with {threads} threads would have run out of memory"
     elif threads > 1:
-        claim += f"; {_compared(unmanaged.speed_up)} {threads} unmanaged threads"
-    return f"Estimated verdict: {claim}."
+        claim += f"; {_compared(unmanaged.speed_up)} stock Dask with {threads} threads"
+    return f"Estimated speed: {claim}."
 
 
 def _compared(speed_up: float) -> str:
@@ -115,4 +115,4 @@ def _caveats(run: RecordedRun, contention: Contention) -> Iterator[str]:
     if contention.guessed_share > 0.5:
         yield "The records do not show how these tasks slow each other down, so the estimate is rough."
     if not run.info.is_whole or run.attempts.has_failed.any():
-        yield "It covers only the work that was done, and tasks that failed as far as they got."
+        yield "The estimate covers only the work that was done before the run ended or its tasks failed."

@@ -320,7 +320,7 @@ class StoreWriter:
                 if journal.is_running is False:
                     journal.seal(self._warn_once)
         except Exception as error:
-            self._warn_once(f"cannot seal an earlier run's journal in {self._layout.root}: {reason(error)}")
+            self._warn_once(f"cannot convert an earlier run's journal in {self._layout.root}: {reason(error)}")
 
     def _try(self, step: Callable[..., None], *arguments: object) -> bool:
         try:

@@ -81,7 +81,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self.logger.info("gpuflow records run {} in {}".format(*self._connection.records_at))
         for rule in self.workflow.rules:
             if self.workflow.is_local(rule) and not rule.norun and names_a_gpu(rule):
-                self.logger.warning(f"Rule {rule.name} is local, so gpuflow neither records it nor leases its GPU.")
+                self.logger.warning(
+                    f"Rule {rule.name} is local, so gpuflow neither records it nor reserves GPU memory for it."
+                )
 
     def get_python_executable(self) -> str:
         return repr(super().get_python_executable())

@@ -35,7 +35,7 @@ def test_the_parts_add_up_to_the_wall_time(tmp_path):
         "scheduling": 0.5,
     }
     assert found.wall_s == pytest.approx(20)
-    assert "For 5 s, tasks were ready and held back for memory." in found.sentences
+    assert "For 5 s, tasks were ready but waited for memory." in found.sentences
 
 
 def test_show_tells_of_a_lack_of_cores(tmp_path):

@@ -38,14 +38,14 @@ def test_a_restart_and_a_wait_for_interference(store):
     text = words(store, "explain", "again")
     assert "It was restarted after 1 s on device d0: it had least work to lose" in text
     assert "it stalled for 500 ms" in text and "20 MB above the prediction" in text
-    assert "It waited 2.5 s to start, held back for interference" in text
+    assert "It waited 2.5 s to start, held back because running more tasks at once" in text
     assert "1 attempt had the device while it waited" in text
 
 
 def test_a_wait_for_memory_and_a_lease_that_grew(store):
     text = words(store, "explain", "b")
     assert "It waited 1 s to start, held back because no device had enough free memory" in text
-    assert "its lease grew to 32 MB" in text and "It used 100 J (NVML's energy counter, apportioned" in text
+    assert "its lease grew to 32 MB" in text and "It used 100 J (NVML's energy counter, split" in text
 
 
 @pytest.mark.parametrize("name", ["('blur-ab12', 'b')", "(blur-ab12,b)", "12', 'b"])

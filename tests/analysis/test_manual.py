@@ -53,7 +53,7 @@ def test_on_real_runs(tmp_path, monkeypatch):
         assert not blocks("sql", text) or ask(question) or question == "4"
     assert ask_pandas(3).predicted["denoise"] > 0
 
-    assert "Recorded without placing" in words(STORE, "show", "--run", recorded)
+    assert "Only measured" in words(STORE, "show", "--run", recorded)
     assert answer(STORE, "explain", "stumble", "--run", recorded)["tasks"][0]["attempts"][0]["attempt"]["error"]
     words(STORE, "report", "--run", recorded)
     assert "No attempt has both a prediction" in Path("gpuflow-report.html").read_text()

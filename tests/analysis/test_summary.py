@@ -61,7 +61,7 @@ def test_a_run_that_was_only_recorded_has_no_leases(tmp_path):
     samples = [{"device_id": "d0", "time": time, "used_bytes": MB, "leased_bytes": 0} for time in (1, 2)]
     write_run(tmp_path, "r", [attempt("a")], run={"settings": {"mode": "record"}}, samples=samples)
     assert answer(tmp_path, "show")["devices"][0]["leased_byte_s"] is None
-    assert "Recorded without placing" in words(tmp_path, "show")
+    assert "Only measured" in words(tmp_path, "show")
 
 
 @pytest.mark.parametrize(("changes", "state", "elapsed_s"), [({}, "ok", 10), ({"end": None}, "cut_short", 7)])

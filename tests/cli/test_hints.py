@@ -16,7 +16,7 @@ def four_cores(monkeypatch):
 def test_idle_gpus_are_counted():
     assert hints([attempt(0, 1)], 1) == hints([attempt(0, 1)], 0) == hints([], 4) == []
     (hint,) = hints([attempt(0, 1)], 4)
-    assert "3 other GPUs lay idle" in hint and "--devices all" in hint
+    assert "3 other GPUs stayed idle" in hint and "--devices all" in hint
 
 
 def test_tasks_that_waited_for_the_process():

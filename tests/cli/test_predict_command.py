@@ -67,7 +67,7 @@ def test_without_features_it_answers_for_the_largest_task(store):
 
 def test_the_table_names_the_memory_and_the_basis(store):
     text = run(store, "SOLVE", "input_bytes=60MB").output
-    for expected in ("solve-a1b2c3: GPU memory, from 6 attempts", "180 MB", "law in", "hybrid", "follows the given"):
+    for expected in ("solve-a1b2c3: GPU memory, from 6 attempts", "180 MB", "formula in", "rates", "follows the given"):
         assert expected in text
 
 

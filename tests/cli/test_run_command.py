@@ -40,8 +40,8 @@ def test_a_plain_script_gets_a_cluster_its_arguments_and_a_summary(script, tmp_p
     """)
     done = gpuflow_command(*OPTIONS, "--capacity", "50MB", path, "--store", "its own", cwd=tmp_path)
     assert done.stdout == "['--store', 'its own'] __main__ 10000000\n{'127.0.0.1'}\n", done.stderr
-    assert done.returncode == 0 and "2 ok" in done.stderr and "Traceback" not in done.stderr
-    assert "\nEstimated verdict: " in done.stderr and " in all, " in done.stderr
+    assert done.returncode == 0 and "2 finished" in done.stderr and "Traceback" not in done.stderr
+    assert "\nEstimated speed: " in done.stderr and " in all, " in done.stderr
     store = tmp_path / "gpuflow-store"
     assert rows(store, "events", event="launched")[0]["extra"]["script_s"] > 0
     assert rows(store, function="measure")[0]["peak_bytes"] == pytest.approx(5 * MB, rel=0.01)
@@ -55,7 +55,7 @@ def test_a_scripts_own_cluster_is_attached_to_and_its_error_shown(script, store)
             client.submit(int, "x").result()
     """)
     done = gpuflow_command(*OPTIONS, "--store", store, path)
-    assert done.returncode == 1 and "ValueError: invalid literal" in done.stderr and "1 error" in done.stderr
+    assert done.returncode == 1 and "ValueError: invalid literal" in done.stderr and "1 failed" in done.stderr
     assert (len(rows(store, "devices")), outcomes(store)) == (2, ["error"])
 
 
@@ -69,7 +69,7 @@ def test_a_script_that_attaches_itself_takes_over(script, store, tmp_path):
         sys.exit(7)
     """)
     done = gpuflow_command(*OPTIONS, path, store, cwd=tmp_path)
-    assert done.returncode == 7 and "1 ok" in done.stderr
+    assert done.returncode == 7 and "1 finished" in done.stderr
     assert len(rows(store)) == 1
 
 
@@ -98,7 +98,7 @@ def test_an_asynchronous_script_is_attached_to(script, store):
         asyncio.run(main())
     """)
     done = gpuflow_command(*OPTIONS, "--store", store, path)
-    assert done.returncode == 0 and "1 ok" in done.stderr, done.stderr
+    assert done.returncode == 0 and "1 finished" in done.stderr, done.stderr
     assert outcomes(store) == ["ok"]
 
 
@@ -238,7 +238,7 @@ def test_a_missing_gpu_is_an_error_and_no_fallback(script, tmp_path):
     done = gpuflow_command("run", "--backend", "cuda", path, cwd=tmp_path, env=environment)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.splitlines() == [
-        "Error: the cuda back end needs a GPU, and none is visible; `gpuflow doctor` says more"
+        "Error: the cuda backend needs a GPU, and none is visible; `gpuflow doctor` says more"
     ]
 
 

@@ -67,7 +67,7 @@ def test_every_policy_is_shown_and_labelled_as_simulated(recorded):
     assert found["threads"]["overflows"] and not found["gpuflow"]["overflows"]
     assert "slow each other down" in found["caveats"][0]
     text = invoke(recorded).output
-    assert text.startswith("Simulated, not measured") and "one-per-device" in text and "An overfill is" in text
+    assert text.startswith("Simulated, not measured") and "one-per-device" in text and "would have failed" in text
 
 
 @pytest.mark.parametrize(

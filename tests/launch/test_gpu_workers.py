@@ -142,7 +142,7 @@ def test_a_script_without_a_client_is_metered_and_spills_in_its_own_process(mach
     options = {"cwd": tmp_path, "env": machine.environment()}
     done = gpuflow_command("run", "--store", store, "--capacity", "60MB", "script.py", **options)
     assert done.stdout == "True True 0 1 2 3 4 5 6 7\n", done.stderr
-    assert "1 other GPU lay idle" in done.stderr and "Warning" not in done.stderr
+    assert "1 other GPU stayed idle" in done.stderr and "Warning" not in done.stderr
     (device,) = rows(store, "devices")
     assert (device["device_id"], device["extra"]["driver_meter"]) == (uuid_of(0), True)
     assert rows(store, "events", event="spill")

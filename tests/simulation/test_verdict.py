@@ -45,7 +45,8 @@ def test_tasks_that_wait_gain_by_their_number_and_threads_would_overfill(tmp_pat
     assert found.one_per_device.speed_up == pytest.approx(4, rel=0.03)
     assert found.unmanaged.speed_up == pytest.approx(0.5, rel=0.05)
     assert found.headline == (
-        "Estimated verdict: 4.0 times as fast as one task per device; 8 unmanaged threads would have run out of memory."
+        "Estimated speed: 4.0 times as fast as one task per device; "
+        "stock Dask with 8 threads would have run out of memory."
     )
     assert "160 MB instead of 100 MB" in found.details[0]
 
@@ -56,7 +57,7 @@ def test_tasks_that_compute_gain_by_the_cores_alone(tmp_path, groups, width):
     found = judged(tmp_path, waves([width] * groups, lambda width: width / 2, computing))
     assert found.one_per_device.speed_up == pytest.approx(2, rel=0.03)
     assert found.unmanaged.speed_up == pytest.approx(1, rel=0.03)
-    assert "no gain over 8 unmanaged threads" in found.headline
+    assert "no gain over stock Dask with 8 threads" in found.headline
 
 
 def test_tasks_that_fill_a_gpu_gain_nothing_and_an_earlier_run_shows_it(tmp_path):
@@ -64,7 +65,8 @@ def test_tasks_that_fill_a_gpu_gain_nothing_and_an_earlier_run_shows_it(tmp_path
     second = judged(tmp_path, waves([1] * 16, float, start=100, backend="cuda"), "second", "cuda", start=100)
     for found in (first, second):
         assert (
-            found.headline == "Estimated verdict: no gain over one task per device; no gain over 8 unmanaged threads."
+            found.headline
+            == "Estimated speed: no gain over one task per device; no gain over stock Dask with 8 threads."
         )
         assert not found.caveats
     assert verdict(tmp_path, "first") == first

@@ -36,7 +36,7 @@ def test_a_failure_that_a_later_attempt_made_good_and_a_run_that_was_killed(tmp_
     attempts = [attempt("a", key="k", status="lost"), attempt("b", key="k", start=1, end=2)]
     write_run(tmp_path, "r", attempts, end=None)
     text = text_of(tmp_path)
-    assert "The run did not finish: cut short. 1 attempt of blur was lost. 1 finished at another attempt." in text
+    assert "The run did not finish: cut short. 1 attempt of blur was lost. 1 finished when run again." in text
 
 
 def test_kernels_with_their_classes_groups_and_pairs(tmp_path):

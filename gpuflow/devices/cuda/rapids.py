@@ -103,7 +103,7 @@ class Rmm:
         with suppress(AttributeError, KeyError):  # cuDF is absent, or halfway through its import
             if sys.modules["cudf"].get_option("spill"):
                 raise DeviceError(
-                    "gpuflow refuses cuDF's own spilling, which moves memory behind the ledger's back; "
+                    "gpuflow refuses cuDF's own spilling, which moves memory without telling it; "
                     "leave out enable_cudf_spill and CUDF_SPILL, and gpuflow spills the results itself"
                 )
         if self._rmm is None:

@@ -106,7 +106,7 @@ def _prove(folder: Path, meter: Path, driver: Path, environment: Mapping[str, st
         for name, target in (("libcuda.so.1", meter), ("libcuda.so", meter), (_DRIVER_LINK, driver)):
             (trial / name).symlink_to(target)
         variables = {**environment, **Installation(trial, 0).variables(environment)}
-        printed = _child(["-c", _PROVE, *map(str, sys.path)], variables, "its proof")
+        printed = _child(["-c", _PROVE, *map(str, sys.path)], variables, "its self-test")
         (trial / "proof.json").write_bytes(printed.splitlines()[-1])
         with suppress(OSError):  # another process was first
             trial.rename(folder)
