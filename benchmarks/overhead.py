@@ -15,7 +15,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import psutil
@@ -55,6 +55,13 @@ class Cost(NamedTuple):
     collecting_s: float
 
 
+class Cluster(NamedTuple):
+    client: Client
+    scheduler: psutil.Process
+    #: One process holds them all.
+    workers: psutil.Process
+
+
 def rest(number: int, seconds: float) -> None:
     if seconds:
         time.sleep(seconds)
@@ -76,32 +83,44 @@ def _serving(serve: Callable[..., None], *arguments: object) -> Iterator[tuple[s
         process.join()
 
 
-def _poll(futures: list[Future[None]], deadline_s: float) -> None:
+def finish(futures: list[Future[Any]]) -> None:
     """`distributed.wait` costs the client as much for each future as the scheduler spends, and would hide that."""
+    deadline_s = time.perf_counter() + _RUN_TIMEOUT_S
     for future in futures:
         while not future.done() and time.perf_counter() < deadline_s:
             time.sleep(0.002)
+        if future.status != "finished":
+            raise click.ClickException("a task failed")
 
 
-def measure(case: Case, attach: bool, repeat: int) -> Cost:
+@contextmanager
+def fresh_cluster(folder: str, stand_in_count: int, *, attach: bool) -> Iterator[Cluster]:
+    """Without stand-ins, it has one real worker of four threads. The folder gets its store."""
     with (
-        tempfile.TemporaryDirectory() as folder,
         _serving(stand_ins.serve_scheduler) as (address, scheduler),
-        _serving(stand_ins.serve_workers, address, case.stand_ins, folder),
+        _serving(stand_ins.serve_workers, address, stand_in_count, folder) as (_, workers),
         Client(address) as client,
         gpuflow.attach(client, Path(folder, "store"), backend="host", capacity="1GB") if attach else nullcontext(),
     ):
         wait(client.map(abs, range(50)), _START_TIMEOUT_S)  # imports and connections
         gc.collect()
+        yield Cluster(client, scheduler, workers)
+
+
+def cpu_s_of(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
+
+
+def measure(case: Case, attach: bool, repeat: int) -> Cost:
+    with tempfile.TemporaryDirectory() as folder, fresh_cluster(folder, case.stand_ins, attach=attach) as cluster:
+        client, scheduler, _ = cluster
         collecting_before_s = client.run_on_scheduler(stand_ins.collecting_s)
-        began_s, cpu_before_s = time.perf_counter(), sum(scheduler.cpu_times()[:2])
+        began_s, cpu_before_s = time.perf_counter(), cpu_s_of(scheduler)
         futures = client.map(rest, range(case.tasks), seconds=case.task_s, pure=False)
-        _poll(futures, began_s + _RUN_TIMEOUT_S)
+        finish(futures)
         wall_s = time.perf_counter() - began_s
-        if any(future.status != "finished" for future in futures):
-            raise click.ClickException("a task failed")
         client.run_on_scheduler(stand_ins.drain_records)
-        cpu_s = sum(scheduler.cpu_times()[:2]) - cpu_before_s
+        cpu_s = cpu_s_of(scheduler) - cpu_before_s
         collecting_s = client.run_on_scheduler(stand_ins.collecting_s) - collecting_before_s
         return Cost(wall_s, cpu_s, scheduler.memory_info().rss, collecting_s)
 

@@ -68,6 +68,10 @@ async def drain_records(dask_scheduler: Scheduler) -> None:
         await plugin.flush()
 
 
+def count_tasks(dask_scheduler: Scheduler) -> int:
+    return len(dask_scheduler.tasks)
+
+
 def _prepare_process() -> None:
     logging.disable(logging.WARNING)
     dask.config.set({"distributed.scheduler.worker-ttl": None})  # stand-ins send no heartbeats
