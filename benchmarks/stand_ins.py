@@ -14,9 +14,9 @@ import dask.config
 from distributed import Scheduler, Worker
 from distributed.batched import BatchedSend
 from distributed.comm import Comm, CommClosedError, connect, listen
+from distributed.protocol import to_serialize
 from distributed.versions import get_versions
 
-import gpuflow
 from gpuflow.cluster import protocol
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.devices import DeviceInfo
@@ -112,7 +112,8 @@ class StandIn:
             while message := await comm.read():
                 if message["op"] == "plugin-add":
                     self._join(pickle.loads(message["plugin"])._run_id)
-                await comm.write({"status": "OK", "result": gpuflow.__version__})
+                result = pickle.loads(message["function"])() if message["op"] == "run" else None
+                await comm.write({"status": "OK", "result": to_serialize(result)})
 
     def _join(self, run_id: str) -> None:
         self._run_id = run_id
@@ -127,6 +128,8 @@ class StandIn:
                         for order in protocol.unpack_orders(message["orders"]):
                             if isinstance(order, protocol.GrantLease):
                                 self._lease_ids[order.key] = order.lease_id
+                            elif isinstance(order, protocol.Detach):
+                                self._report(protocol.Detached())
                     elif message["op"] == "compute-task":
                         self._finish(message["key"], message["run_id"])
 
