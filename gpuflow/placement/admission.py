@@ -10,7 +10,7 @@ from gpuflow.placement.events import Decision, Fail, Grant
 from gpuflow.placement.filters import Filters, allocations, could_hold, open_workers, refusal, too_large, ways_out
 from gpuflow.placement.leases import LeaseSizer, probe_bytes, takes_unmetered_ram
 from gpuflow.placement.ledger import Ledger
-from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, WorkerIndex
+from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, WalkDepth, WorkerIndex
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
 from gpuflow.placement.scoring import Scoring
 from gpuflow.placement.sharing import Sharing
@@ -51,11 +51,12 @@ class Admission:
         self._sharing, self._decisions = sharing, decisions
         self.pending = PendingQueue()
         self.filters = Filters(ledger, policy, sharing, self.pending)
+        self.depth = WalkDepth()
         self._index = WorkerIndex(ledger)
         self._sizer = LeaseSizer(policy, predictor, retries)
         self._scoring = Scoring(ledger, predictor, sharing, self.pending, self._sizer, self.filters)
         self._reservations_by_key: dict[Hashable, Reservation] = {}
-        #: When every thread was last found taken, or no worker was there.
+        #: When a round last stopped before the end of the queue, and why.
         self._full_at_s, self._full_reason = float("-inf"), "threads"
         # The current round's:
         self._now_s = 0.0
@@ -77,11 +78,15 @@ class Admission:
         self.filters.begin_round(now_s, growth_reservations)
         first_decision, blocked_count = len(self._decisions), 0
         self._index.refresh()
+        self.depth.begin_round()
         for task, queue in self.pending.walk():
             if not self._index.workers:
                 self._full_at_s, self._full_reason = now_s, "threads" if self._ledger.workers else "no_worker"
                 break
+            reservation_count = len(self._reservations)
             reason = self._consider(task, queue)
+            if reason is None or len(self._reservations) > reservation_count:
+                self.depth.note_useful()
             if reason is None:
                 queue.served_s = now_s
                 self._scoring.note_grant()
@@ -94,6 +99,13 @@ class Admission:
             blocked_count += 1
             has_looked_enough = queue.blocked_count >= _LOOKAHEAD or blocked_count >= 2 * _LOOKAHEAD
             queue.passed_over = reason not in _OWN_REASONS or has_looked_enough
+            # A task that is kept to some workers says nothing of what the others could take.
+            is_unrestricted = task.allowed is None or len(task.allowed) >= len(self._ledger.workers)
+            if queue.blocked_count == 1 and is_unrestricted and self.depth.stops_at_blocked_queue(self._index, now_s):
+                self._full_at_s, self._full_reason = now_s, queue.reason
+                break
+        else:
+            self.depth.note_end(now_s)
         for decision in self._decisions[first_decision:]:
             if isinstance(decision, Grant):
                 self.withdraw(decision.lease.task.key)

@@ -197,6 +197,7 @@ class Placement:
                 if isinstance(decision, Grow) and decision.lease.pattern:
                     wake_s = min(wake_s, self._trimmer.note_growth(decision.lease, now_s))
         self._admission.decide(now_s, reservations, may_refuse=self._may_refuse)
+        wake_s = min(wake_s, self._admission.depth.next_decision_s)
         if self._overfull:
             self._shed_excess(now_s)
         if self.pending or self.ledger.leases or self._overfull:

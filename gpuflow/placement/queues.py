@@ -27,6 +27,10 @@ _FEW_PER_THREAD, _FEW_BELOW_S = 0.1, 1.0
 _SCAN_ALL = 8
 _SAMPLE = 3
 
+#: A round looks past this many more blocked queues than earlier ones had to. One that looks past all is followed by a
+#: rest for each, of some twenty times what a look costs.
+_QUEUES_AHEAD, _REST_PER_QUEUE_S = 8, 0.0005
+
 #: A result this small costs nothing to keep, and a task this short gains nothing by starting early.
 _SMALL_RESULT_BYTES = 64 * 1024
 _SHORTEST_REORDERED_S = 0.05
@@ -58,8 +62,11 @@ class PendingQueue:
         self._queues: dict[Hashable, KindQueue] = {}
         self._places: dict[Hashable, tuple[KindQueue, _Entry]] = {}
         self._arrivals = itertools.count()
-        #: A heap of where the current walk stands in each queue.
+        #: The first entry of each queue, so that a walk pays only for the queues that it reaches.
+        self._firsts = SortedList()
+        #: A heap of where the current walk stands in each queue that it has opened, and how many it has opened.
         self._heads: list[tuple[_Entry, KindQueue, Iterator[_Entry]]] = []
+        self._opened_count = 0
 
     def __len__(self) -> int:
         return len(self._places)
@@ -73,6 +80,10 @@ class PendingQueue:
         name = (task.kind, task.allowed, resources or None, task.devices, task.exclusive, task.threads)
         queue = self._queues.get(name) or self._queues.setdefault(name, KindQueue(name, task.ready_s))
         entry = (task.priority, next(self._arrivals), task)
+        if not queue.entries or entry < queue.entries[0]:
+            if queue.entries:
+                self._firsts.remove(queue.entries[0])
+            self._firsts.add(entry)
         queue.entries.add(entry)
         self._places[task.key] = (queue, entry)
 
@@ -83,20 +94,29 @@ class PendingQueue:
         if key not in self._places:
             return None
         queue, entry = self._places.pop(key)
-        queue.entries.remove(entry)
-        if not queue.entries:
-            del self._queues[queue.name]
+        if entry is queue.entries[0]:
+            del queue.entries[0]
+            self._firsts.remove(entry)
+            if queue.entries:
+                self._firsts.add(queue.entries[0])
+            else:
+                del self._queues[queue.name]
+        else:
+            queue.entries.remove(entry)
         return entry[2]
 
     def walk(self) -> Iterator[tuple[Task, KindQueue]]:
         """Tasks by priority, leaving out the rest of any queue marked `passed_over`. Remove tasks only afterwards."""
-        heads = self._heads = []
-        for queue in self._queues.values():
-            queue.blocked_count, queue.passed_over = 0, False
-            rest = iter(queue.entries)
-            heads.append((next(rest), queue, rest))
-        heapq.heapify(heads)
-        while heads:
+        self._heads, self._opened_count = [], 0
+        heads, unopened = self._heads, iter(self._firsts)
+        first = next(unopened, None)
+        while heads or first:
+            if first and (not heads or first < heads[0][0]):
+                queue = self.queue_of(first[2])
+                queue.blocked_count, queue.passed_over = 0, False
+                heapq.heappush(heads, (first, queue, islice(queue.entries, 1, None)))
+                first = next(unopened, None)
+                self._opened_count += 1
             entry, queue, rest = heads[0]
             yield entry[2], queue
             following = None if queue.passed_over else next(rest, None)
@@ -107,7 +127,8 @@ class PendingQueue:
 
     def upcoming(self) -> Iterator[Task]:
         """During a walk, the next task of each queue that it has yet to finish; roughly the most urgent first."""
-        return (entry[2] for entry, _, _ in self._heads)
+        opened = (entry for entry, _, _ in self._heads)
+        return (entry[2] for entry in itertools.chain(opened, self._firsts.islice(self._opened_count)))
 
     def heads(self) -> Iterator[tuple[Task, int]]:
         """The first task of each queue, and the queue's length."""
@@ -136,6 +157,44 @@ def put_longest_first(task: Task, ledger: Ledger, predictor: TaskPredictor) -> N
         task.priority = (*task.priority[:2], -doublings, task.priority[2])
 
 
+class WalkDepth:
+    """How many blocked queues a round looks past. Looking past all would make a run's cost the square of its kinds.
+
+    A round goes a little further than any has had to. Now and then one goes to the end, and measures that anew.
+    """
+
+    def __init__(self) -> None:
+        #: When the next round should go to the end, if the last one stopped short of a thread that it might have used.
+        self.next_decision_s = math.inf
+        self._needed_count = self._blocked_count = self._useful_count = 0
+        self._full_walk_s = -math.inf
+        self._is_full_walk = False
+
+    def begin_round(self) -> None:
+        self.next_decision_s, self._is_full_walk = math.inf, False
+        self._blocked_count = self._useful_count = 0
+
+    def note_useful(self) -> None:
+        """A task has started, or has reserved a device, which it must do again in every round."""
+        self._useful_count = self._blocked_count
+        self._needed_count = max(self._needed_count, self._blocked_count)
+
+    def stops_at_blocked_queue(self, index: "WorkerIndex", now_s: float) -> bool:
+        self._blocked_count += 1
+        if self._is_full_walk or self._blocked_count <= self._needed_count + _QUEUES_AHEAD:
+            return False
+        if index.has_free_thread:
+            self._is_full_walk = now_s >= self._full_walk_s
+            self.next_decision_s = math.inf if self._is_full_walk else self._full_walk_s
+        return not self._is_full_walk
+
+    def note_end(self, now_s: float) -> None:
+        """The round has reached the last queue."""
+        self._needed_count = self._useful_count
+        if self._is_full_walk:
+            self._full_walk_s = now_s + _REST_PER_QUEUE_S * self._blocked_count
+
+
 class WorkerIndex:
     """The workers that could take a task, indexed so that choosing one costs the same in any size of cluster."""
 
@@ -156,6 +215,10 @@ class WorkerIndex:
             self._unindexed[worker.id] = None
         self._ledger.changed.clear()
 
+    @property
+    def has_free_thread(self) -> bool:
+        return any(worker.active_count < worker.threads for worker in self.workers.values())
+
     def candidates(self, task: Task, allowed: frozenset[str] | None, *, everywhere: bool = False) -> Iterable[Worker]:
         """Those that hold its inputs, the least loaded and the roomiest."""
         vacant = self.workers
@@ -165,6 +228,9 @@ class WorkerIndex:
             return vacant.values() if allowed is None else [w for w in vacant.values() if w.id in allowed]
         self._index()
         names = [name for name in task.nearby_bytes if name in vacant and (allowed is None or name in allowed)]
+        if len(names) > _SCAN_ALL:  # as for an input that was broadcast
+            nearby = task.nearby_bytes
+            names = heapq.nsmallest(_SCAN_ALL, names, key=lambda name: (-nearby[name], self._entries[name][0]))
         for index in (self._by_load, self._by_room):
             names += islice((entry[-1] for entry in index if allowed is None or entry[-1] in allowed), _SAMPLE)
         return [vacant[name] for name in dict.fromkeys(names)]

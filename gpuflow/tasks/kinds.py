@@ -20,6 +20,8 @@ from typing import Any
 
 #: Bounds the code that is read for one function, which happens on the scheduler's loop.
 MAX_HELPERS = 64
+#: Of each cache. A graph that takes turns among more functions reads each again for every task.
+_MAX_FUNCTIONS = 16_384
 #: Keeps the name of a fused task readable.
 _MAX_NAMED_FUNCTIONS = 3
 #: Packages whose tasks are the ranks of one NCCL job.
@@ -66,7 +68,7 @@ class Identity:
     place: str | None = None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def kind_of(functions: tuple[Identity, ...], declared_name: str | None = None) -> Kind:
     """`functions` are distinct and in the order of their calls: how often one is called is a matter of size."""
     essential = [function for function in functions if function.path not in _INCIDENTAL] or list(functions)
@@ -83,7 +85,7 @@ def kind_of(functions: tuple[Identity, ...], declared_name: str | None = None) -
     return Kind(name, digest(code_hash, libraries), function, code_hash, is_named=bool(own))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def is_collective(functions: tuple[Identity, ...]) -> bool:
     """Ranks cannot share a GPU, and restarting one hangs the others."""
     return any(_COLLECTIVE.match(function.path) for function in functions)
@@ -116,7 +118,7 @@ def identify(target: Any) -> Identity:
     return _identify_defined(weakref.ref(cls), "__call__")
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def named(module: str, name: str) -> Identity:
     """The identity of something that has no Python code to read."""
     return Identity(name, f"{module}:{name}", _package_of(module) in _FRAMEWORKS, library=_library_of(module))
@@ -130,7 +132,7 @@ def _package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def _library_of(module: str) -> str | None:
     """The name and version of an installed package, or None for the user's own code."""
     package = _package_of(module)
@@ -143,7 +145,7 @@ def _library_of(module: str) -> str | None:
     return None
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def _identify_defined(reference: "weakref.ref[Any]", method: str) -> Identity:
     """`method` is what runs if the target is a class: making an object and calling one are different work."""
     target: Any = reference()
@@ -162,7 +164,7 @@ def _identify_defined(reference: "weakref.ref[Any]", method: str) -> Identity:
     return _intern(module, qualname, target.__name__, positional, sources, global_numbers, place)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def _intern(
     module: str,
     qualname: str,
@@ -229,7 +231,7 @@ def closed_over(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_FUNCTIONS)
 def _read_code(code: CodeType) -> tuple[str, tuple[str, ...]]:
     """A hash that leaves out file names and line numbers, and the global names that the code reads."""
     global_names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]

@@ -5,6 +5,7 @@ import math
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from typing import Any
 
 from distributed import Client, Scheduler, Worker, WorkerPlugin, active_memory_manager
@@ -168,7 +169,9 @@ class SchedulerGate:
             valid = scheduler.valid_workers(ts)
         finally:
             scheduler.running = running
-        return None if valid is None or (not valid and ts.loose_restrictions) else frozenset(w.address for w in valid)
+        if valid is None or (not valid and ts.loose_restrictions):
+            return None
+        return _interned(frozenset(ws.address for ws in valid))
 
     def is_running(self, address: str) -> bool:
         return self._scheduler.workers.get(address) in self._scheduler.running
@@ -231,6 +234,12 @@ class SchedulerGate:
             del scheduler.unrunnable[ts]
             scheduler.unrunnable[ts] = math.nextafter(now_s, math.inf)
         self._unplaceable = unplaceable
+
+
+@lru_cache(maxsize=64)
+def _interned(addresses: frozenset[str]) -> frozenset[str]:
+    """Each waiting task would otherwise hold a set as large as the cluster."""
+    return addresses
 
 
 async def replace_worker(scheduler: Scheduler, address: str) -> None:
