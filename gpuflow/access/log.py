@@ -54,10 +54,11 @@ class Access:
 class AccessLog:
     """Several threads of a task may add to it at once."""
 
-    __slots__ = ("accesses", "caches", "datasets", "is_open", "named", "opened_at", "seen", "threads")
+    __slots__ = ("accesses", "caches", "datasets", "is_open", "named", "opened_at", "ready_s", "seen", "threads")
 
-    def __init__(self, paths: Iterable[str] = ()) -> None:
-        """`paths` are those among the task's arguments."""
+    def __init__(self, paths: Iterable[str] = (), waited_s: float = 0.0) -> None:
+        """`paths` are those among the task's arguments. It has been ready for at least `waited_s`."""
+        self.ready_s = time.monotonic() - waited_s
         self.is_open, self.opened_at = True, time.time()
         locations = [location_of(os.path.expanduser(path)) for path in paths]
         self.named = [(each, Access(status_of(each), self.opened_at, write=Use.UNKNOWN)) for each in locations]
@@ -77,9 +78,9 @@ class AccessLog:
             _current.reset(token)
 
     @classmethod
-    def begin(cls, paths: Iterable[str] = ()) -> "AccessLog":
+    def begin(cls, paths: Iterable[str] = (), waited_s: float = 0.0) -> "AccessLog":
         """A log of this thread's accesses, from now until it is closed."""
-        _current.set(log := cls(paths))
+        _current.set(log := cls(paths, waited_s))
         return log
 
     def adopt(self, thread: threading.Thread) -> None:

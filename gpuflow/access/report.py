@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import NamedTuple
 
+from gpuflow.access.folders import stat_folder
 from gpuflow.access.locations import dataset_of, folders_above, is_metadata, is_url, location_of
 from gpuflow.access.log import Access, AccessLog, Use, status_of
 from gpuflow.records import Row
@@ -67,9 +68,10 @@ def _report_of(log: AccessLog, accesses: dict[str, Access], result: object) -> F
     # A library that is not watched may have used a path that the task was given, or returns.
     seen = {*accesses, *folders_above(accesses)} if log.named or returned else set()
     accesses |= {location: access for location, access in log.named if location not in seen}
-    reads, writes = _judge(accesses, log.datasets)
+    reads, writes = _judge(accesses, log.datasets, log.ready_s)
     if returned and returned not in seen and returned not in accesses:
-        writes += [each for each in _as_it_is(returned) if (each.mtime or 0) > log.opened_at - _TICK_S]
+        found = _entries(returned, stat_files([returned]))
+        writes += [each for each in found if (each.mtime or 0) > log.opened_at - _TICK_S]
 
     outputs = _by_dataset(writes, log.datasets)
     # Writing to a dataset takes a look at its metadata, and at chunks that may not be there.
@@ -95,7 +97,7 @@ def _returned_path(result: object) -> str | None:
     return location_of(path) if len(path) < _LONGEST_PATH and ("/" in path or "." in path) else None
 
 
-def _judge(accesses: dict[str, Access], datasets: Collection[str]) -> tuple[list[_Entry], list[_Entry]]:
+def _judge(accesses: dict[str, Access], datasets: Collection[str], ready_s: float) -> tuple[list[_Entry], list[_Entry]]:
     """What was read, as it was found, and what was written, as it is now."""
     reads, writes = [], []
     for location, access in accesses.items():
@@ -108,7 +110,7 @@ def _judge(accesses: dict[str, Access], datasets: Collection[str]) -> tuple[list
             continue
         after = status_of(location) if write else before
         if after and stat.S_ISDIR(after.st_mode):
-            for entry in _as_it_is(location):
+            for entry in _entries(location, stat_folder(location, after, ready_s)):
                 if write and location in datasets:
                     writes.append(_Entry(location, None, entry.mtime, True, access.first_at - _TICK_S))
                 elif write and (_differ(before, after) or (entry.mtime or 0) > access.first_at):
@@ -144,8 +146,8 @@ def _differ(before: os.stat_result | None, after: os.stat_result) -> bool:
 _VERSION = ("st_mtime_ns", "st_size", "st_ino")
 
 
-def _as_it_is(location: str) -> list[_Entry]:
-    return [_Entry(location, file["size"], file["mtime"]) for file in stat_files([location])]
+def _entries(location: str, files: list[Row]) -> list[_Entry]:
+    return [_Entry(location, file["size"], file["mtime"]) for file in files]
 
 
 def _by_dataset(entries: list[_Entry], datasets: Collection[str]) -> list[_Entry]:

@@ -228,7 +228,7 @@ class Attempt:
     def _begin_files(self) -> AccessLog | None:
         """A Python task is watched. A program's files are those that it declares."""
         if not self.terms.external:
-            return AccessLog.begin(self.terms.paths)
+            return AccessLog.begin(self.terms.paths, self.terms.waited_s)
         self.input_files = stat_files(self.terms.paths) or None
         if self.terms.is_retried_by_owner and self.input_files:
             self.extra["input_details"] = digests_of(self.input_files)

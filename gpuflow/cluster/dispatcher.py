@@ -264,6 +264,7 @@ class Dispatcher:
             has_slot=lease.has_slot,
             external=task.external,
             kind=task.kind,
+            waited_s=now_s - task.ready_s,
             is_retried_by_owner=task.description.is_retried_by_owner,
             is_exclusive=lease.is_exclusive and not lease.is_probe,
             overflowing_inputs=tuple(task.inputs.keys() - lease.worker.resident_keys) if lease.inputs_overflow else (),

@@ -2,12 +2,13 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Collection, Hashable
 
 from gpuflow.cluster.calibrated import Calibrations
 from gpuflow.cluster.fitting import Fitter, Urgency
 from gpuflow.cluster.task import ReadyTask
-from gpuflow.models.predictor import Predictor
+from gpuflow.models.predictor import KindModel, Predictor
 from gpuflow.placement import Device, Task
 from gpuflow.records import Estimate, Row
 from gpuflow.store import History
@@ -40,6 +41,8 @@ class LivePredictor:
     ) -> None:
         self.transfer_s, self._adjusted = calibrations.transfer_s, calibrations.adjusted
         self._fitter, self._warn = fitter, warn
+        #: Models with one peak that no fit has seen. Most kinds of a large graph are never asked about again.
+        self._unfitted: dict[KindModel, int] = {}
         self.model = (Predictor(risk, history.kinds(), history.rows) if history else Predictor(risk)).model
         for backend, kind in history.kinds()[-PREPARED_KINDS:] if history else ():
             fitter.request(self.model(backend, kind), Urgency.AHEAD)
@@ -47,6 +50,8 @@ class LivePredictor:
     def request_fit(self, task: ReadyTask, backend: str) -> bool:
         """Ask for the fit that the task needs, if any. Returns whether it can be predicted already."""
         model = self.model(backend, task.kind)
+        if model in self._unfitted:
+            self._fit_first_peak(model)
         if not (is_fitted := model.add_version(task.description.kind.version)):
             self._fitter.request(model, Urgency.AWAITED)
         return is_fitted
@@ -55,6 +60,8 @@ class LivePredictor:
         assert isinstance(task, ReadyTask)
         backend = "host" if task.devices == 0 else device.backend  # such a task is measured in RAM
         model = self.model(backend, task.kind)
+        if model in self._unfitted:
+            self._fit_first_peak(model)
         if task.estimated_by != (estimated_by := (backend, model.generation)):
             self.request_fit(task, backend)  # the device may have joined since the task was prepared
             task.estimated_by = estimated_by
@@ -68,15 +75,23 @@ class LivePredictor:
     def observe(self, row: Row, estimate: Estimate | None) -> None:
         """`estimate` is what the attempt was placed by."""
         model = self.model(row["backend"], row["kind"])
+        if model in self._unfitted:
+            self._fit_first_peak(model)
         if not model.observe(row):
             return
-        if model.peak_count == 1 and not model.has_history and row["peak_bytes"] > _TRIFLE_BYTES:
+        if model.peak_count == 1 and not model.has_history:
+            self._unfitted[model] = row["peak_bytes"]
+        else:
+            is_news = _is_news(row["peak_bytes"], estimate, model.peak_count)
+            self._fitter.request(model, Urgency.NEWS if is_news else Urgency.ROUTINE)
+
+    def _fit_first_peak(self, model: KindModel) -> None:
+        if (peak_bytes := self._unfitted.pop(model)) > _TRIFLE_BYTES:
             # A probe's siblings start now, and need bounds that scale with their sizes. One peak fits in about a
             # millisecond, and the thread has never had this model.
             self._fitter.fit(model)
         else:
-            is_news = _is_news(row["peak_bytes"], estimate, model.peak_count)
-            self._fitter.request(model, Urgency.NEWS if is_news else Urgency.ROUTINE)
+            self._fitter.request(model, Urgency.NEWS if peak_bytes else Urgency.ROUTINE)
 
 
 def _is_news(peak_bytes: int, estimate: Estimate | None, peak_count: int) -> bool:
@@ -126,10 +141,13 @@ class Preparation:
         if is_overdue := now - self._progress_at > _LONGEST_WAIT_S:
             with_files = list(self._for_files.values())
         prepared = [self._for_files.pop(task.key) for task in with_files if self._for_files.get(task.key) is task]
-        for name, tasks in list(self._for_history.items()):
-            if is_overdue or not tasks or self._request_fits(next(iter(tasks.values()))):
-                prepared += [task for task in self._for_history.pop(name).values() if not self._hold_for_files(task)]
-                self._progress_at = now
+        # Kinds are fitted in the order in which they were held, so those behind an unfitted one need no look.
+        while self._for_history:
+            name, tasks = next(iter(self._for_history.items()))
+            if not (is_overdue or not tasks or self._request_fits(next(iter(tasks.values())))):
+                break
+            prepared += [task for task in self._for_history.pop(name).values() if not self._hold_for_files(task)]
+            self._progress_at = now
         return prepared
 
     def _hold_for_files(self, task: ReadyTask) -> bool:
@@ -154,9 +172,14 @@ class Preparation:
         return all(ready)
 
     def _stat_files(self) -> None:
+        found: dict[str, Row | None] = {}
+        found_since = 0.0
         while (task := self._to_stat.get()) is not None:
+            # What was found after a task became ready shows all that its dependencies and its script did.
+            if not task.ready_at < found_since <= time.time():
+                found, found_since = {}, time.time()
             inputs = [path for place, path in enumerate(task.description.paths) if place not in task.output_paths]
-            task.description.features = with_file_features(task.description.features, stat_files(inputs))
+            task.description.features = with_file_features(task.description.features, stat_files(inputs, found))
             self._statted.put(task)
             if self._to_stat.empty() or self._statted.qsize() % _BATCH == 0:
                 self._wake()

@@ -45,6 +45,8 @@ class GrantLease(NamedTuple):
     #: The device has no room for these, so it reads them from the next tier.
     overflowing_inputs: tuple[Hashable, ...] = ()
     kind: str = ""
+    #: For how long the task had been ready.
+    waited_s: float = 0.0
 
 
 class GrowLease(NamedTuple):

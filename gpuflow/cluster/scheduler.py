@@ -31,7 +31,7 @@ from gpuflow.placement import Activity, Lease, Placement, Policy
 from gpuflow.records import Row
 from gpuflow.settings import Settings
 from gpuflow.store import History, StoreWriter, new_run_id
-from gpuflow.tasks import redact_text
+from gpuflow.tasks import SharedArguments, redact_text
 
 logger = logging.getLogger("distributed.gpuflow")
 
@@ -83,6 +83,7 @@ class GpuflowPlugin(SchedulerPlugin):
 
         #: What the latest attempt of each key gave, while Dask knows the key.
         self._results: dict[Hashable, KnownResult] = {}
+        self._shared_arguments = SharedArguments()
         self._growths = self._spilled_bytes = 0
 
         self._fitter = fitter = Fitter(self._wake_from_thread, self.warn_from_thread)
@@ -279,7 +280,7 @@ class GpuflowPlugin(SchedulerPlugin):
                     dispatcher.wake()
                 elif finish == "no-worker":
                     ts = self.scheduler.tasks[key]
-                    dispatcher.note_ready(ready_task(ts, self._results, time.time()), ts)
+                    dispatcher.note_ready(self._ready_task(ts), ts)
                 elif start == "processing" or (start == "no-worker" and finish != "processing"):
                     dispatcher.note_gone(key)
             elif finish == "processing":
@@ -481,8 +482,16 @@ class GpuflowPlugin(SchedulerPlugin):
 
         self._in_background(replace())
 
+    def _ready_task(self, ts: Any) -> ReadyTask:
+        """Tasks that become ready in one turn of the loop share what is read from their arguments."""
+        shared, was_empty = self._shared_arguments, not self._shared_arguments
+        task = ready_task(ts, self._results, shared, time.time())
+        if was_empty and shared:
+            self._loop.call_soon(shared.clear)
+        return task
+
     def _note_sent(self, ts: Any) -> None:
-        task = self._recorded_tasks[ts.key] = ready_task(ts, self._results, time.time())
+        task = self._recorded_tasks[ts.key] = self._ready_task(ts)
         if task.description.paths:
             self._preparation.hold(task)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gpuflow.cluster.protocol import ResultSize
 from gpuflow.errors import ClusterError, GpuflowError
 from gpuflow.placement import Estimate, Lease, Task
-from gpuflow.tasks import Description, ValueSummary, describe
+from gpuflow.tasks import Description, SharedArguments, ValueSummary, describe
 
 #: Types that `distributed` names for scattered data, which no attempt has measured.
 _DEVICE_TYPES = ("numpy.", "pandas.", "cupy.", "cupyx.", "cudf.", "torch.")
@@ -41,7 +41,7 @@ class ReadyTask(Task):
     estimated_by: tuple[str, int] | None = None
 
 
-def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> ReadyTask:
+def ready_task(ts: Any, results: dict[Hashable, KnownResult], shared: SharedArguments, now: float) -> ReadyTask:
     summaries: dict[Hashable, ValueSummary | int] = {}
     inputs: dict[Hashable, int] = {}
     nearby_bytes: dict[str, int] = {}
@@ -62,7 +62,7 @@ def ready_task(ts: Any, results: dict[Hashable, KnownResult], now: float) -> Rea
             inputs[key] = device_bytes
         for holder in dependency.who_has or ():
             nearby_bytes[holder.address] = nearby_bytes.get(holder.address, 0) + size_bytes
-    description = describe(ts.run_spec, summaries)
+    description = describe(ts.run_spec, summaries, shared)
     return ReadyTask(
         ts.key,
         description.kind.name,

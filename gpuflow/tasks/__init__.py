@@ -1,6 +1,7 @@
 """What a task is, before it runs: its kind, its features and the user's hints."""
 
 from gpuflow.tasks.description import Description, describe, redact_inputs
+from gpuflow.tasks.features import SharedArguments
 from gpuflow.tasks.files import digest_of, stat_files, stored_path, with_file_features
 from gpuflow.tasks.graph import check_graph_api
 from gpuflow.tasks.hints import task
@@ -13,6 +14,7 @@ from gpuflow.tasks.summaries import ValueSummary, summarize
 __all__ = [
     "Description",
     "Kind",
+    "SharedArguments",
     "ValueSummary",
     "check_graph_api",
     "describe",

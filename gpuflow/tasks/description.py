@@ -15,7 +15,7 @@ from toolz.functoolz import Compose
 
 from gpuflow.errors import GpuflowWarning
 from gpuflow.records import Features, Row
-from gpuflow.tasks.features import MAX_FEATURES, Collector
+from gpuflow.tasks.features import MAX_FEATURES, Collector, SharedArguments
 from gpuflow.tasks.fingerprints import learn_secrets
 from gpuflow.tasks.graph import WRAPPERS, Call, invocations
 from gpuflow.tasks.hints import Hints, evaluate, hints_of, parse_features, parse_peak
@@ -118,7 +118,9 @@ class _TaskCalls:
         self.found.append(Call(identity, function, args, kwargs, has_arguments))
 
 
-def describe(run_spec: Any, inputs: Mapping[Any, ValueSummary | int]) -> Description:
+def describe(
+    run_spec: Any, inputs: Mapping[Any, ValueSummary | int], shared: SharedArguments | None = None
+) -> Description:
     """Describe a task without calling its function. `inputs` has each dependency's summary, or else its size."""
     calls = _TaskCalls()
     try:
@@ -126,7 +128,7 @@ def describe(run_spec: Any, inputs: Mapping[Any, ValueSummary | int]) -> Descrip
             calls.add(*invocation)
         if calls.description is not None:
             return _with_inputs(calls.description, calls.found[-1], inputs)
-        return _describe(calls, inputs)
+        return _describe(calls, inputs, shared)
     except Exception as error:
         _warn_once("a task could not be described, so it is learned as the kind 'unknown'", error)
         return Description(
@@ -149,8 +151,10 @@ def redact_inputs(row: Row, run_spec: Any, values: Mapping[Any, Any]) -> Row:
     return redact_row(row, secrets)
 
 
-def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> Description:
-    collector = _collect(calls)
+def _describe(
+    calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int], shared: SharedArguments | None
+) -> Description:
+    collector = _collect(calls, shared)
     features = collector.features
     if len(features) > MAX_FEATURES:
         features = dict(islice(features.items(), MAX_FEATURES))
@@ -163,7 +167,7 @@ def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> De
         features["calls"] = float(len(calls.found))
     description = Description(kind_of(functions), features, tuple(collector.paths))
     if collector.secrets:
-        description.secrets = collector.secrets
+        description.secrets = tuple(dict.fromkeys(collector.secrets))
         learn_secrets(collector.secrets)
     if is_collective(functions):
         description.exclusive, description.restartable = True, False
@@ -174,9 +178,9 @@ def _describe(calls: _TaskCalls, inputs: Mapping[Any, ValueSummary | int]) -> De
     return description
 
 
-def _collect(calls: _TaskCalls) -> Collector:
+def _collect(calls: _TaskCalls, shared: SharedArguments | None = None) -> Collector:
     """Read the arguments of every call. Functions found among them join the calls."""
-    collector = Collector()
+    collector = Collector(shared)
     if len(calls.found) == 1:
         _add_call(collector, calls.found[0], "")
         if not collector.functions:

@@ -9,13 +9,13 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from gpuflow.tasks.kinds import Identity, closed_over
 from gpuflow.tasks.redaction import hash_text, is_label, redact_text
 from gpuflow.tasks.secrets import is_secret_name, secrets_in
 from gpuflow.tasks.summaries import MAX_TEXT_LENGTH, StandIn, ValueSummary, is_lazy, summarize
+
+T = TypeVar("T")
 
 #: Each is stored with every attempt, and is a column of its kind's model.
 MAX_FEATURES = 48
@@ -42,6 +44,9 @@ _MAX_NAME_LENGTH = 64
 _MAX_ITEMS = 512
 #: Sizes multiply, and the product must stay finite.
 _MAX_MAGNITUDE = 1e40
+#: Most arguments belong to one task only, and a graph may have millions.
+_MAX_READINGS = 256
+_ATOMS = frozenset({int, float, bool, str, type(None), slice, StandIn, np.ndarray, FunctionType})
 
 #: A framework's keys and tokens name tasks.
 _FRAMEWORK_NAMES = FRAMEWORK_BOOKKEEPING | {"key"}
@@ -54,6 +59,32 @@ _PATH = re.compile(r"(?:[/~]|\.\.?/).*\w.*|.*\w\.[A-Za-z]\w{0,7}/?")
 #: How Python gives the bytes of a file's name that are not UTF-8.
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _PATH_PARAMETER = re.compile(r"(?:path|file|filename|fname|dir|directory|folder|store)s?$", re.IGNORECASE)
+
+
+class SharedArguments:
+    """What was read from the arguments of tasks that are described together, as a graph's first tasks are.
+
+    An argument is known by its `id`, so clear this before any code can change one.
+    """
+
+    def __init__(self) -> None:
+        #: Each with its argument, which keeps the `id` from being used again.
+        self._readings: dict[Hashable, tuple[object, Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._readings)
+
+    def clear(self) -> None:
+        self._readings.clear()
+
+    def read(self, value: object, reader: Callable[..., T], *context: Hashable) -> T:
+        """`reader(value, *context)`, which must depend on nothing else."""
+        key = (id(value), reader, context)
+        if (reading := self._readings.get(key)) is None:
+            if len(self._readings) >= _MAX_READINGS:
+                self._readings.clear()
+            reading = self._readings[key] = value, reader(value, *context)
+        return cast(T, reading[1])
 
 
 class Collector:
@@ -69,9 +100,11 @@ class Collector:
         "literal_bytes",
         "paths",
         "secrets",
+        "shared",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, shared: SharedArguments | None = None) -> None:
+        self.shared = shared
         self.features: dict[str, float | str] = {}
         self.paths: dict[str, None] = {}
         self.secrets: tuple[str, ...] = ()
@@ -130,6 +163,10 @@ class Collector:
             named.append(("", call.function))  # its private attributes are not among the arguments
         if len(call.args) > len(call.identity.positional) + 1:
             named.append(("", call.args))  # they may be a command line
+        if self.shared is not None and (large := [pair for pair in named if not _is_small(pair[1])]):
+            named = [pair for pair in named if _is_small(pair[1])]
+            for name, value in large:
+                self.secrets += self.shared.read(value, _secrets_of_argument, name)
         self.secrets += secrets_in(named)
 
     def add_fields(self, prefix: str, fields: Iterable[tuple[Any, Any]], depth: int) -> None:
@@ -140,9 +177,24 @@ class Collector:
             # `key` and `sig` are also what people call arrays, whose sizes give nothing away.
             if _is_plain_name(name) or (type(value) in (StandIn, np.ndarray) and _is_sized(name, value)):
                 try:
-                    self.add(prefix + name, value, depth)
+                    if self.shared is None or _is_small(value):
+                        self.add(prefix + name, value, depth)
+                    else:
+                        state = (self.in_framework, self.last_shape, self.items_left)
+                        self._merge(self.shared.read(value, _collect_argument, prefix, name, depth, *state))
                 except Exception as error:  # an argument may be any object, and may do anything when looked at
                     self.error = error.with_traceback(None)
+
+    def _merge(self, part: "Collector") -> None:
+        """As if this one had read the argument itself."""
+        for name, feature in part.features.items():
+            self.features.setdefault(name, feature)
+        for path in part.paths:
+            if len(self.paths) < MAX_PATHS:
+                self.paths[path] = None
+        self.functions += part.functions
+        self.literal_bytes |= part.literal_bytes
+        self.last_shape, self.items_left, self.error = part.last_shape, part.items_left, part.error or self.error
 
     def add(self, name: str, value: Any, depth: int = 0) -> None:
         cls = type(value)
@@ -253,6 +305,25 @@ class Collector:
         elif depth < _MAX_DEPTH and self.items_left > 0:
             self.items_left -= len(fields)
             self.add_fields(name + ".", fields.items(), depth + 1)
+
+
+def _is_small(value: Any) -> bool:
+    """Whether reading it is quicker than looking for an earlier reading."""
+    cls = type(value)
+    return cls in _ATOMS or (cls is tuple and len(value) <= _MAX_DIMENSIONS and _ATOMS.issuperset(map(type, value)))
+
+
+def _collect_argument(
+    value: Any, prefix: str, name: str, depth: int, in_framework: bool, last_shape: tuple[int, ...], items_left: int
+) -> Collector:
+    part = Collector()
+    part.in_framework, part.last_shape, part.items_left = in_framework, last_shape, items_left
+    part.add_fields(prefix, [(name, value)], depth)
+    return part
+
+
+def _secrets_of_argument(value: Any, name: str) -> tuple[str, ...]:
+    return secrets_in([(name, value)])
 
 
 def _add_implicit(arguments: dict[str, Any], call: Call) -> None:

@@ -16,20 +16,30 @@ MAX_FOLDER_ENTRIES = 2000
 _DIGEST_BLOCKS, _BLOCK_BYTES = 16, 2**16
 
 
-def stat_files(paths: Iterable[str | os.PathLike[str]]) -> list[Row]:
-    """`path`, `size` and `mtime` of each regular file or folder that exists, once each."""
-    found: dict[str, Row] = {}
+def stat_files(paths: Iterable[str | os.PathLike[str]], known: dict[str, Row | None] | None = None) -> list[Row]:
+    """`path`, `size` and `mtime` of each regular file or folder that exists, once each.
+
+    `known` has earlier answers. Those paths are not looked up again, and new ones join them.
+    """
+    known = {} if known is None else known
+    found: dict[str, Row | None] = {}
     for given in paths:
         with suppress(OSError, ValueError, TypeError):
             path = os.path.abspath(os.path.expanduser(given))
-            if path in found:
-                continue
-            status = os.stat(path)
-            if stat.S_ISREG(status.st_mode):
-                found[path] = _row(path, status.st_size, status.st_mtime)
-            elif stat.S_ISDIR(status.st_mode):
-                found[path] = _row(path, *_sum_folder(path, status.st_mtime))
-    return list(found.values())
+            if path not in known:
+                known[path] = _stat(path)
+            found[path] = known[path]
+    return [row for row in found.values() if row]
+
+
+def _stat(path: str) -> Row | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return _row(path, status.st_size, status.st_mtime)
+        if stat.S_ISDIR(status.st_mode):
+            return _row(path, *_sum_folder(path, status.st_mtime))
+    return None
 
 
 def stored_path(path: str) -> str:

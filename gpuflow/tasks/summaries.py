@@ -57,11 +57,25 @@ def _summarize_array(array: Any, nbytes: int | None) -> ValueSummary:
     elif itemsize and dtype != "object" and is_lazy(array):
         nbytes = math.prod(shape) * itemsize
     elif nbytes is None:
-        nbytes = sizeof(array)
+        nbytes = _table_bytes(array) if _is_table(array) else sizeof(array)
     scalar = None
     if not shape and isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biuf":
         scalar = float(array) if array.dtype.kind == "f" else int(array)
     return int(nbytes), shape, dtype, itemsize, scalar
+
+
+def _is_table(value: Any) -> bool:
+    return (pandas := sys.modules.get("pandas")) is not None and isinstance(value, pandas.DataFrame)
+
+
+def _table_bytes(table: Any) -> int:
+    """Dask's `sizeof` makes a Series of each column. That is needed only where the dtype does not tell the size."""
+    dtypes = table.dtypes.tolist()
+    told = {each: each.itemsize for each in set(dtypes) if isinstance(each, np.dtype) and not each.hasobject}
+    item_sizes = list(map(told.get, dtypes))
+    others = [place for place, size in enumerate(item_sizes) if size is None]
+    others_bytes = sizeof(table.iloc[:, others] if others else table.index)
+    return int(len(table) * sum(filter(None, item_sizes)) + others_bytes)
 
 
 def is_lazy(array: Any) -> bool:
