@@ -2,7 +2,10 @@
 
 python -m benchmarks.cost_models FOLDER [--job tuning] [--seeds 3] [-o FILE]
 
-docs/time-and-energy.md gives the folder's layout and defines each figure.
+FOLDER holds Parquet files: cost/tuning_* and cost/scaling_* with kind, device, p_* (p_size for scaling), duration_s
+and energy_j; and links/* with link, bytes and duration_s. Errors are mean absolute percentages: on the rest of a tuning
+space after a random tenth of it, on the larger half of the sizes after the smaller, and on a link's other sizes after
+a few probes. A search scores its percent above the optimum.
 """
 
 from collections.abc import Callable, Iterator

@@ -3,7 +3,10 @@
 python -m benchmarks.memory_model FOLDER [--only NAME] [--lag 8] [--order ascending] [-o FILE]
 
 FOLDER holds Parquet files with the columns kind, seq, peak_bytes and duration_s; input_bytes and p_* as features; and
-optionally the lists t_s and used_bytes. docs/predictions.md defines the figures.
+optionally the lists t_s and used_bytes.
+
+Each task is predicted, then learned. A reservation that is too low is lost whole, and doubles until it fits. Efficiency
+is peak x duration over reserved x duration. The simple rules are as written here: no published predictor's code is run.
 """
 
 from collections import Counter, defaultdict, deque

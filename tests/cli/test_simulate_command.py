@@ -1,6 +1,5 @@
 import json
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,12 +81,6 @@ def test_every_policy_is_shown_and_labelled_as_simulated(recorded):
 )
 def test_other_hardware(recorded, arguments, makespan_s):
     assert answer(recorded, "--policy", "exact", *arguments)["exact"]["makespan_s"] == pytest.approx(makespan_s, 0.01)
-
-
-def test_the_examples_of_the_manual_run(recorded):
-    page = (Path(__file__).parents[2] / "docs" / "simulate.md").read_text()
-    examples = [line.partition("#")[0].split()[2:] for line in page.splitlines() if line.startswith("gpuflow simulate")]
-    assert len(examples) >= 5 and all(answer(recorded, *arguments)["policies"] for arguments in examples)
 
 
 def test_a_device_with_twice_the_bandwidth_takes_half_the_time(recorded):

@@ -12,8 +12,8 @@ import gpuflow
 from gpuflow.cluster.requests import snapshot_of_run
 from gpuflow.devices.node import node_limits
 from gpuflow.errors import ClusterError, InputError
-from tests.clusters import TIMEOUT_S, attached, gpuflow_command, host_client, results, rows, wait_until
-from tests.programs import MB, noted_processes, python, stubborn_family, wait_until_gone, write_examples
+from tests.clusters import TIMEOUT_S, attached, host_client, results, rows, wait_until
+from tests.programs import MB, noted_processes, python, stubborn_family, wait_until_gone
 
 
 @pytest.fixture(scope="module")
@@ -154,13 +154,6 @@ def test_killing_the_worker_leaves_no_orphan_and_the_program_runs_again(tmp_path
         wait_until_gone(family)
         assert future.result(timeout=TIMEOUT_S).returncode == 0
     assert sorted(row["status"] for row in rows(tmp_path / "store")) == ["lost", "ok"]
-
-
-def test_the_manuals_example(tmp_path):
-    write_examples("commands.md", tmp_path)
-    done = gpuflow_command("run", "--backend", "host", "sorting.py", cwd=tmp_path)
-    assert done.stdout.split()[:4] == ["1", "apple", "2", "pear"], done.stderr
-    assert sorted(row["kind"] for row in rows(tmp_path / "gpuflow-store")) == ["sort", "uniq"]
 
 
 def test_files_in_a_directory_that_the_worker_lacks_are_not_written_elsewhere(tmp_path, monkeypatch):

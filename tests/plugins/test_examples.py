@@ -1,4 +1,4 @@
-"""The manual's Snakefile, and the particle simulation. tests/slurm runs the latter's whole workflow."""
+"""The particle simulation. tests/slurm runs its whole workflow."""
 
 import csv
 import math
@@ -10,19 +10,10 @@ import pytest
 
 from tests.fake_gpu import skip_without_gpu
 from tests.plugins.snakefiles import attempts, run
-from tests.programs import MB, write_examples
 
 pytest.importorskip("snakemake")
 
 PARTICLES = Path(__file__).parents[2] / "workflows" / "particles"
-
-
-def test_the_manuals_snakefile(tmp_path):
-    write_examples("snakemake.md", tmp_path)
-    assert run(tmp_path, (tmp_path / "Snakefile").read_text(), "-j", "8") == 0
-    small, large = sorted(attempts(tmp_path), key=lambda row: row["features"]["mb"])
-    assert large["peak_bytes"] > 100 * MB and small["peak_bytes"] > 50 * MB
-    assert sorted(row["predicted_bytes"] is None for row in (small, large)) == [False, True]
 
 
 @pytest.mark.parametrize("build", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

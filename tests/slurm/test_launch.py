@@ -298,7 +298,7 @@ def test_gpus_that_cannot_be_used_are_an_error_that_names_the_node(folder):
 
 
 def test_the_manuals_first_job_and_its_resumable_script(tmp_path):
-    write_examples("slurm.md", tmp_path)
+    write_examples("how-to/slurm.md", tmp_path)
     job = Job(tmp_path, "job.sbatch")
     assert job.wait() == ("COMPLETED", 0) and "total 16000000.0" in job.output
     assert len(query(tmp_path / "gpuflow-store", "devices", "device_id")) == 2
@@ -311,7 +311,7 @@ def test_the_manuals_first_job_and_its_resumable_script(tmp_path):
 
 @pytest.mark.parametrize("name", ["jobqueue.py", "runner.py"])
 def test_the_manuals_dask_jobqueue_scripts_with_host_workers(tmp_path, name):
-    write_examples("slurm.md", tmp_path)
+    write_examples("how-to/slurm.md", tmp_path)
     script = tmp_path / name
     rows = script.read_text().replace("ib0", NETWORK).splitlines(keepends=True)
     script.write_text("".join(row for row in rows if '"dask_cuda.' not in row))
