@@ -1,4 +1,8 @@
-"""A recorded run as it would go with larger inputs: the same tasks, each with more data."""
+"""A recorded run as it would go with larger inputs: the same tasks, each with more data.
+
+A kind's size is the first that it has of: the files and results that it reads, the result that it makes, a number that
+its peaks follow, and its own peak. Where its tasks do not clearly show a power of that size, they grow in proportion.
+"""
 
 from dataclasses import dataclass, field
 

@@ -1,6 +1,11 @@
 """Which attempts wrote a file or a dataset, as a later attempt found it or as it is now.
 
 Versions are told apart by the times that their file system gave them, wherever the records have those.
+
+A dataset leads to the attempts that wrote the chunks that were read, so appending keeps the earlier runs and writing
+anew drops them. A file that is changed in place leads to all of a run's attempts that changed it. One that was left
+open, or that Snakemake touches after its job, may bear a later time; a digest tells that from an edit. A remote file
+leads to the last run that wrote its URL.
 """
 
 import math

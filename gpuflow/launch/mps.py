@@ -1,4 +1,8 @@
-"""An MPS daemon of the user's own, which lasts as long as its cluster."""
+"""An MPS daemon of the user's own, which lasts as long as its cluster.
+
+One that already answers, at CUDA_MPS_PIPE_DIRECTORY or as root's or the user's own at NVIDIA's default place, is used
+instead and left running.
+"""
 
 import os
 import shutil
