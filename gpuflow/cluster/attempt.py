@@ -32,6 +32,7 @@ from gpuflow.devices import (
 )
 from gpuflow.devices.metering import UNLIMITED_BYTES
 from gpuflow.records import MemoryScope, Row, Status
+from gpuflow.settings import Settings
 from gpuflow.tasks import redact_inputs, redact_text, stat_files
 
 #: In characters. An error may quote a whole table.
@@ -54,7 +55,7 @@ def current_attempt() -> "Attempt | None":
 def array_module() -> ModuleType:
     """CuPy or NumPy, whichever suits the device that the calling task runs on.
 
-    Outside gpuflow it is CuPy if this process has a usable GPU.
+    Outside gpuflow it is CuPy if this process has a usable GPU, unless the setting `backend` is `host`.
     """
     if attempt := current_attempt():
         return attempt.arrays
@@ -63,7 +64,8 @@ def array_module() -> ModuleType:
 
 @functools.cache
 def _arrays_outside_gpuflow() -> ModuleType:
-    return import_module("cupy" if visible_gpus() and find_spec("cupy") else "numpy")
+    has_gpu = Settings.load().backend != "host" and visible_gpus()
+    return import_module("cupy" if has_gpu and find_spec("cupy") else "numpy")
 
 
 class Attempt:

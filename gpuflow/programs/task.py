@@ -156,6 +156,8 @@ class Program:
         # Where gpuflow only records, a program that wants several devices gets all that its worker sees.
         if attempt and len(attempt.device_ids) >= (description.devices or 0):
             env["CUDA_VISIBLE_DEVICES"] = _visible_devices(attempt)
+            if attempt.backend == "host" and env["CUDA_VISIBLE_DEVICES"]:
+                env["DASK_GPUFLOW__BACKEND"] = "host"  # or a program that uses gpuflow would look for that GPU
         return attempt.program.environment(env) if attempt and attempt.program else env
 
     def _as_written(self, text: str) -> str:

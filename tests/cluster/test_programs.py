@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import dask
 import psutil
@@ -65,6 +66,12 @@ def test_a_program_sees_only_its_leased_devices(client, tmp_path):
     assert (seen[None], seen[1]) == (shared["device_id"], whole["device_id"])
     assert (seen[0], none["device_id"], none["first_lease_bytes"]) == ("", None, None)
     assert sorted(seen[2].split(",")) == ["0", "1"]
+
+
+def test_a_program_on_a_host_device_gets_numpy_from_array_module(client, tmp_path):
+    argv = [sys.executable, "-c", "import gpuflow; print(gpuflow.array_module().__name__)"]
+    with attached(client, tmp_path):
+        assert compute(client, gpuflow.command(argv, devices=1)).stdout == "numpy\n"
 
 
 def test_a_failure_is_raised_and_recorded_once(client, tmp_path):
