@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 from distributed import Client
 
@@ -35,9 +36,10 @@ _ENVIRONMENT = (
     "UCX_TLS",
     "UCX_NET_DEVICES",
 )
+#: Their versions are recorded even where the script does not import them itself.
 _LIBRARIES = (
     *("dask", "distributed", "dask_cuda", "numpy", "scipy", "pandas", "xarray", "skimage", "sklearn"),
-    *("cupy", "rmm", "cudf", "numba", "torch", "jax", "snakemake"),
+    *("cupy", "rmm", "cudf", "numba", "torch", "jax", "snakemake", "zarr", "netCDF4", "h5py"),
 )
 #: A large checkout on a shared file system must not hold up the run.
 _GIT_TIMEOUT_S = 3
@@ -72,9 +74,21 @@ async def tell_of_secrets(client: Client) -> None:
 
 
 def _versions() -> dict[str, str]:
-    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    names = (name for name in (*_LIBRARIES, *_imported_by_script()) if name not in sys.stdlib_module_names)
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     found = {name: str(version) for name, version in loaded.items() if version}
     return {"python": platform.python_version(), "gpuflow": gpuflow.__version__, **found}
+
+
+def _imported_by_script() -> list[str]:
+    """The packages of the modules, classes and functions among the main module's variables."""
+    packages = set()
+    for value in list(getattr(sys.modules.get("__main__"), "__dict__", {}).values()):
+        # By exact type: asking a lazy proxy for its class would load it.
+        if issubclass(type(value), ModuleType | type | FunctionType):
+            name = value.__name__ if issubclass(type(value), ModuleType) else value.__module__
+            packages.add(str(name).partition(".")[0])
+    return sorted(packages - {"__main__"})
 
 
 def _hash_of(path: Path | None) -> str | None:
