@@ -21,7 +21,7 @@ OUT ?= build/gpu-results
 
 # pip finds PyTorch's CUDA build in places where uv does not look.
 .venv-cuda-libraries/libraries: .venv-cuda-libraries/installed
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check torch==2.14.1 'jax[cuda13]'
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check torch==2.14.1 torchvision==0.29.1 timm 'jax[cuda13]' 'openmm[cuda13]'
 	touch $@
 
 demo: export PATH := $(CURDIR)/.venv-demo/bin:$(PATH)
@@ -49,10 +49,11 @@ test-dask-cuda: export PATH := $(CURDIR)/.venv-dask-cuda/bin:$(PATH)
 test-dask-cuda: .venv-dask-cuda/installed
 	$(PYTEST) -n 3 --dist loadfile -m 'not gpu and not slurm' tests/cluster tests/cuda tests/tasks tests/launch tests/plugins/test_gpus.py tests/workflows/test_throughput.py $(ARGS)
 
-# The CUDA builds of PyTorch, JAX, CuPy and Numba, on the fake GPU.
+# The CUDA builds of PyTorch, JAX, CuPy, Numba and OpenMM, on the fake GPU. timm runs here too, since torchvision needs
+# that build of PyTorch.
 test-cuda-libraries: export PATH := $(CURDIR)/.venv-cuda-libraries/bin:$(PATH)
 test-cuda-libraries: .venv-cuda-libraries/libraries
-	$(PYTEST) -n 2 --dist loadfile -m 'not gpu and not slurm' tests/cuda_libraries $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m 'not gpu and not slurm' tests/cuda_libraries tests/workflows/test_inference.py $(ARGS)
 
 test-slurm: .venv/installed
 	tests/slurm/with-slurm.sh env $(PYTEST) -m slurm tests/slurm $(ARGS)

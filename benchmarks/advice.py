@@ -29,10 +29,8 @@ ROOT = Path(__file__).absolute().parent.parent
 SCALE = 4
 #: Each workflow's own `scale` for the first run, and for inputs of `SCALE` times the bytes if it has a size.
 SIZES = {
-    "recordings": (1, 4),
+    "climatology": (1, 4),
     "svd": (1, 4),
-    "shallow_water": (1, 2),
-    "spiking": (0.5, 2),
     "nbody": (0.25, 1),
     "denoise": (1, 2),
     "shuffle": (1, 4),

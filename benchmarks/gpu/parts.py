@@ -30,6 +30,8 @@ _METER, _OVERFLOW, _LIBRARIES, _PARTICLES = _TESTED_FIRST = (
     "tests/plugins/test_examples.py",
 )
 
+_THROUGHPUT = "benchmarks.side_by_side.throughput --time-limit SECONDS -o FIGURES"
+
 PARTS = {
     "meter": {
         "doctor": Step("gpuflow doctor --json", 35),
@@ -47,7 +49,8 @@ PARTS = {
         "other-tests": Step(gpu_tests(" ".join(["tests", *(f"--ignore={path}" for path in _TESTED_FIRST)])), 195),
     },
     "throughput": {
-        "throughput": Step("benchmarks.side_by_side.throughput --time-limit SECONDS -o FIGURES", 360),
+        "science": Step(f"{_THROUGHPUT} climatology molecular_dynamics inference", 160),
+        "throughput": Step(f"{_THROUGHPUT} nbody products chain training", 200),
     },
     "models": {
         "calibrate": Step("gpuflow calibrate --json", 35),

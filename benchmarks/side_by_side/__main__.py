@@ -10,7 +10,6 @@ import math
 import os
 import time
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,7 +17,7 @@ import click
 import dask
 
 from benchmarks.harness import output_option, write_results
-from benchmarks.side_by_side.cases import GPU_SCALES, HOST_SCALES
+from benchmarks.side_by_side.cases import GPU_SCALES, HOST_SCALES, runnable
 from benchmarks.side_by_side.contest import Result, contest
 from benchmarks.side_by_side.rig import WITHOUT_GPUS, Rig, Shape
 from benchmarks.side_by_side.tables import markdown
@@ -50,13 +49,10 @@ def main(
 ) -> None:
     if keep and keep.exists():
         raise click.ClickException(f"{keep} exists; --keep needs a new folder")
-    chosen = list(dict.fromkeys(names or GPU_SCALES))
-    if "training" in chosen and find_spec("torch") is None:
-        click.echo("training is left out, as PyTorch is not installed", err=True)
-        chosen.remove("training")
     results: list[Result] = []
     try:
         gpu_uuid = None if host else next(iter(visible_gpus()), None)
+        chosen = runnable(names or GPU_SCALES, on_gpu=gpu_uuid is not None)
         with TemporaryDirectory() as scratch:
             _run_all(results, chosen, gpu_uuid, scale, repeats, time_limit, (keep or Path(scratch)).absolute())
     except GpuflowError as error:

@@ -1,12 +1,13 @@
 """What is run: the workflows, and two cases in which sharing a device cannot help."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import click
 import dask
 import numpy as np
 from dask.optimization import cull
@@ -36,10 +37,10 @@ class Case:
 
 #: The scale on a GPU, where 1 is a second or less on one CPU core. These are estimates, meant to give runs as long.
 GPU_SCALES = {
+    "molecular_dynamics": 15.0,
+    "inference": 4.0,
+    "climatology": 4.0,
     "nbody": 7.0,
-    "spiking": 30.0,
-    "shallow_water": 14.0,
-    "recordings": 2.0,
     "svd": 2.0,
     "training": 1.0,
     "products": 10.0,
@@ -47,17 +48,17 @@ GPU_SCALES = {
 }
 #: On the host: a few seconds on one core, with main tasks of 0.1 s or more. Shorter runs do not repeat to within 5%.
 HOST_SCALES = {
+    "molecular_dynamics": 1.5,
+    "inference": 1.0,
+    "climatology": 1.5,
     "nbody": 1.4,
-    "spiking": 1.0,
-    "shallow_water": 1.5,
-    "recordings": 2.5,
     "svd": 3.0,
     "training": 1.5,
     "products": 1.45,
     "chain": 1.5,
 }
-#: PyTorch's CPU tensors are not NumPy arrays, so a host device's capacity does not apply to them.
-UNLIMITED_ON_HOST = frozenset({"training"})
+#: Their memory is not in NumPy arrays, and malloc keeps it from one run to the next, so the gauge cannot judge it.
+UNLIMITED_ON_HOST = frozenset({"molecular_dynamics", "inference", "training"})
 
 
 def load(name: str) -> Case:
@@ -67,6 +68,32 @@ def load(name: str) -> Case:
         return Case(_build_chain, _check_means)
     workflow = import_module(f"workflows.{name}")
     return Case(workflow.build, workflow.check)
+
+
+def runnable(names: Iterable[str], *, on_gpu: bool) -> list[str]:
+    """Those for which this machine has the packages and the model. It says why each other one is left out."""
+    found = []
+    for name in dict.fromkeys(names):
+        try:
+            _require(name, on_gpu)
+        except (ImportError, OSError) as error:
+            click.echo(f"{name} is left out: {str(error).splitlines()[0]}", err=True)
+        else:
+            found.append(name)
+    return found
+
+
+def _require(name: str, on_gpu: bool) -> None:
+    load(name)
+    if name == "climatology":
+        import_module("zarr")
+    elif name == "inference":
+        workflow = import_module("workflows.inference")
+        workflow.find_model(workflow.MODEL)
+    elif name == "molecular_dynamics" and on_gpu:
+        platforms = import_module("openmm").Platform
+        if all(platforms.getPlatform(index).getName() != "CUDA" for index in range(platforms.getNumPlatforms())):
+            raise ImportError("OpenMM has no CUDA platform; install openmm[cuda12] or openmm[cuda13]")
 
 
 def averaging_matrix(size: int) -> Any:

@@ -2,8 +2,9 @@
 
     python -m benchmarks.side_by_side.throughput [CASE]...
 
-`nbody` and `recordings` are small CuPy tasks, `training` is a PyTorch sweep, and in `products` and `chain` sharing
-cannot help. Each policy has a process and a cluster of its own, with default settings and an empty store.
+The cases are the scripts of those names in workflows/, and `products` and `chain`, in which sharing cannot help. A case
+is left out if its packages or its model cannot be had. Each policy has a process and a cluster of its own, with default
+settings and an empty store.
 """
 
 import json
@@ -15,7 +16,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -42,12 +42,14 @@ class Trial(NamedTuple):
     goal: float
 
 
-#: PyTorch comes last, so that the workers which are added for it are in no other figure.
+#: CuPy's cases come first, so that the workers which are added for other libraries are in none of their figures.
 TRIALS = {
     "nbody": Trial(10.0, 3.0),
-    "recordings": Trial(2.0, 3.0),
+    "climatology": Trial(4.0, 1.0),
     "products": Trial(12.0, 1 / 1.05),
     "chain": Trial(12.0, 1 / 1.05),
+    "molecular_dynamics": Trial(15.0, 1.8),
+    "inference": Trial(4.0, 1.0),
     "training": Trial(12.0, 2.0),
 }
 
@@ -59,7 +61,7 @@ class Policy(NamedTuple):
     has_streams: bool = False
 
     def runs(self, case: str) -> bool:
-        return not self.has_streams or case in ("nbody", "recordings")
+        return not self.has_streams or case == "nbody"
 
 
 BASELINE = "dask-cuda"
@@ -184,9 +186,8 @@ def main(
             raise DeviceError("this benchmark measures a GPU, and none is visible")
     except DeviceError as error:
         raise click.ClickException(str(error)) from None
-    scales = {name: scale * trial.scale for name, trial in TRIALS.items() if name in names or not names}
-    if "training" in scales and find_spec("torch") is None:
-        raise click.ClickException("training needs PyTorch; install it, or name the other cases")
+    chosen = cases.runnable((name for name in TRIALS if name in names or not names), on_gpu=True)
+    scales = {name: scale * TRIALS[name].scale for name in chosen}
     outcomes: dict[str, str] = {}
     runs: dict[str, Runs] = {}
     with TemporaryDirectory() as scratch:

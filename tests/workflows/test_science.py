@@ -4,28 +4,30 @@ import math
 import dask
 import pytest
 
+from benchmarks.side_by_side import cases
+from gpuflow.devices import visible_gpus
 from tests.clusters import attached, rows
 from tests.fake_gpu import skip_without_gpu
 
 #: Each workflow, and a function of its own that the store must name.
 WORKFLOWS = {
+    "molecular_dynamics": "run_argon",
+    "climatology": "subtract_normal",
     "nbody": "evolve",
-    "spiking": "simulate",
-    "shallow_water": "advance",
-    "recordings": "find_tone",
     "svd": "read_block",
     "training": "train",
 }
 
 
 def load(name):
-    if name == "training":
-        pytest.importorskip("torch")
+    if not cases.runnable([name], on_gpu=bool(visible_gpus())):
+        pytest.skip(f"this machine lacks a package that {name} needs")
     return importlib.import_module(f"workflows.{name}")
 
 
 def alone(workflow, folder):
-    return dask.compute(*workflow.build(0.05, 3, folder), scheduler="sync")
+    (folder / "alone").mkdir()
+    return dask.compute(*workflow.build(0.05, 3, folder / "alone"), scheduler="sync")
 
 
 @pytest.mark.parametrize(("name", "function"), WORKFLOWS.items())
@@ -49,20 +51,12 @@ def test_each_passes_its_check_on_a_gpu(tmp_path, name):
     assert workflow.check(dask.compute(*workflow.build(0.5, 3, tmp_path), scheduler="threads"))
 
 
-def test_the_recordings_sizes_are_features(client, tmp_path):
-    with attached(client, tmp_path / "store"):
-        dask.compute(*load("recordings").build(0.05, 3, tmp_path))
-    sizes = [row["features"]["file_bytes"] for row in rows(tmp_path / "store", function="find_tone", status="ok")]
-    assert sorted(sizes) == sorted(path.stat().st_size for path in tmp_path.glob("*.gz"))
-
-
 @pytest.mark.parametrize(
     ("name", "part", "spoil"),
     [
+        ("molecular_dynamics", "simulate", lambda run: lambda *given: run(*given) * [1, 0.5]),
+        ("climatology", "subtract_normal", lambda subtract: lambda *given, month: subtract(*given, month - 1)),
         ("nbody", "kick_drift", lambda step: lambda xp, at, v, kick, drift: step(xp, at, v, 1.2 * kick, drift)),
-        ("spiking", "simulate", lambda run: lambda neurons, drive, seed: (drive, run(neurons, drive + 4, seed)[1])),
-        ("shallow_water", "advance", lambda advance: lambda state: advance(advance(state))),
-        ("recordings", "write_recording", lambda write: lambda path, n, tone, random: write(path, n, 7, random)),
         ("svd", "read_block", lambda read: lambda path: read(path).astype("f4").astype("f8")),
         ("training", "spirals", lambda draw: lambda *given: (draw(*given)[0] * math.nan, draw(*given)[1])),
     ],
