@@ -24,6 +24,7 @@ from gpuflow.placement import (
     Lease,
     Overflow,
     Placement,
+    Promote,
     Refuse,
     Restart,
     Restore,
@@ -206,6 +207,8 @@ class Dispatcher:
                 case Grant(lease):
                     if self._grant(lease, now_s):
                         admitted[lease.task.key] = lease.worker.id
+                case Promote(lease):
+                    self._order_for(lease, protocol.PromoteLease(lease.id))
                 case Grow(lease):
                     self._order_for(lease, protocol.GrowLease(lease.id, lease.size_bytes))
                 case Overflow(lease, limit_bytes):
@@ -258,7 +261,7 @@ class Dispatcher:
         order = protocol.GrantLease(
             task.key,
             lease.id,
-            limit_bytes=lease.size_bytes if device_ids else None,
+            limit_bytes=lease.size_bytes + (lease.standby.lacks_bytes if lease.standby else 0) if device_ids else None,
             paths=task.description.paths,
             device_ids=device_ids,
             has_slot=lease.has_slot,
@@ -268,6 +271,7 @@ class Dispatcher:
             is_retried_by_owner=task.description.is_retried_by_owner,
             is_exclusive=lease.is_exclusive and not lease.is_probe,
             overflowing_inputs=tuple(task.inputs.keys() - lease.worker.resident_keys) if lease.inputs_overflow else (),
+            standby=lease.standby,
         )
         self._order_for(lease, order)
         return True

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from gpuflow.devices import DeviceInfo
 from gpuflow.devices.node import NodeLimits
 from gpuflow.errors import GpuflowError
-from gpuflow.placement import Activity, Spillable
+from gpuflow.placement import Activity, Spillable, Standby
 from gpuflow.records import MemoryScope, Row, Status
 from gpuflow.tasks import ValueSummary
 
@@ -47,6 +47,12 @@ class GrantLease(NamedTuple):
     kind: str = ""
     #: For how long the task had been ready.
     waited_s: float = 0.0
+    #: It waits for this before it starts. Answered by `Promoted`, unless `PromoteLease` comes first.
+    standby: Standby | None = None
+
+
+class PromoteLease(NamedTuple):
+    lease_id: int
 
 
 class GrowLease(NamedTuple):
@@ -120,7 +126,9 @@ class Detach(NamedTuple):
 
 
 LeaseOrder: TypeAlias = GrowLease | OverflowLease | RestoreLease | TrimLease | RestartTask | RefuseMemory
-Order: TypeAlias = GrantLease | LeaseOrder | CancelTask | RevokeLease | SpillResults | ShareDevice | Detach
+Order: TypeAlias = (
+    GrantLease | PromoteLease | LeaseOrder | CancelTask | RevokeLease | SpillResults | ShareDevice | Detach
+)
 
 
 # Events
@@ -221,6 +229,12 @@ class Returned(NamedTuple):
     forgotten_key: Hashable | None = None
 
 
+class Promoted(NamedTuple):
+    """A task that stood by has taken over what the earlier events of this batch free."""
+
+    lease_id: int
+
+
 class Blocked(NamedTuple):
     """Answered by `GrowLease`, `OverflowLease`, `RestartTask` or `RefuseMemory`."""
 
@@ -279,7 +293,7 @@ class Detached(NamedTuple):
     """A worker's last event."""
 
 
-LeaseEvent: TypeAlias = Returned | Blocked | Trimmed | Overdrew | Observed | Seceded
+LeaseEvent: TypeAlias = Returned | Promoted | Blocked | Trimmed | Overdrew | Observed | Seceded
 RunEvent: TypeAlias = Joined | Unusable | Poisoned | Warned | Failed | Detached
 WorkerEvent: TypeAlias = RunEvent | Started | Outcome | LeaseEvent | Resident | UsedRam | Sample | Spilled
 

@@ -89,7 +89,13 @@ class GpuflowPlugin(SchedulerPlugin):
         self._fitter = fitter = Fitter(self._wake_from_thread, self.warn_from_thread)
         self.predictor = LivePredictor(history, settings.risk, calibrations, fitter, self.warn)
         learns_sharing = settings.sharing == "learned"
-        policy = Policy(settings.probe_patience_s, settings.stall_timeout_s, settings.wait_for_capacity, learns_sharing)
+        policy = Policy(
+            settings.probe_patience_s,
+            settings.stall_timeout_s,
+            settings.wait_for_capacity,
+            learns_sharing,
+            stands_by=True,
+        )
         self.placement = placement = Placement(self.predictor, policy)
         self.recorder = recorder = Recorder(writer, self.run_id)
         self.registry = registry = WorkerRegistry(scheduler, settings, placement, recorder, self.warn)
@@ -283,6 +289,8 @@ class GpuflowPlugin(SchedulerPlugin):
                     dispatcher.note_ready(self._ready_task(ts), ts)
                 elif start == "processing" or (start == "no-worker" and finish != "processing"):
                     dispatcher.note_gone(key)
+                elif start == "memory":
+                    self._note_released(key)
             elif finish == "processing":
                 self._note_sent(self.scheduler.tasks[key])
             elif start == "processing" and finish == "memory":
@@ -390,6 +398,8 @@ class GpuflowPlugin(SchedulerPlugin):
                 placement.ended(lease, now_s)
                 if event.forgotten_key is not None and self.dispatcher:
                     self.dispatcher.requeue(lease)
+            case protocol.Promoted():
+                placement.promoted(lease, now_s)
             case protocol.Blocked():
                 placement.overflowed(lease, event.overflow_bytes, now_s)
                 placement.blocked(lease, event.held_bytes, event.wanted_bytes, now_s)
@@ -426,7 +436,7 @@ class GpuflowPlugin(SchedulerPlugin):
             row = self._record_and_learn(state, record, outcome)
             work_s = row["duration_s"] if outcome.status == "ok" else None
         if outcome.result and task.key in self.scheduler.tasks:
-            self._results[task.key] = KnownResult(record.id, outcome.result)
+            self._results[task.key] = KnownResult(record.id, outcome.result, state.worker.id)
         if lease is None:
             return
         verdict = None
@@ -489,6 +499,11 @@ class GpuflowPlugin(SchedulerPlugin):
         if was_empty and shared:
             self._loop.call_soon(shared.clear)
         return task
+
+    def _note_released(self, key: Hashable) -> None:
+        result = self._results.get(key)
+        if result and result.size.device_bytes and (worker := self.placement.ledger.workers.get(result.worker)):
+            self.placement.released(worker, key, result.size.device_bytes)
 
     def _note_sent(self, ts: Any) -> None:
         task = self._recorded_tasks[ts.key] = self._ready_task(ts)

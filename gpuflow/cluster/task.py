@@ -16,6 +16,8 @@ _DEVICE_TYPES = ("numpy.", "pandas.", "cupy.", "cupyx.", "cudf.", "torch.")
 class KnownResult(NamedTuple):
     attempt_id: str
     size: ResultSize
+    #: Where it was made.
+    worker: str
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -31,6 +31,7 @@ from gpuflow.cluster.compat.worker import (
 )
 from gpuflow.cluster.protocol import GrantLease, LeaseOrder, Order, Outcome, Sample, WorkerEvent
 from gpuflow.cluster.results import StoredResults
+from gpuflow.cluster.standby import StandbyGate
 from gpuflow.devices import Backend, Effort, looks_out_of_memory, open_backend
 from gpuflow.devices.node import node_limits, ram_used_bytes
 from gpuflow.devices.ram.process import read_process_ram, resident_parts
@@ -102,6 +103,7 @@ class Agent:
         #: A result or a task has gone, whose memory a library may have kept.
         self._may_have_cached = False
         self._terms: dict[Hashable, GrantLease] = {}
+        self._standby = StandbyGate()
         self._attempts: dict[Hashable, Attempt] = {}
         #: Results that are already counted, between their task's end and their storing.
         self._finished: set[Hashable] = set()
@@ -161,6 +163,7 @@ class Agent:
         self._on_close()
         is_worker_closing = self._worker.status.name.startswith("clos")
         self._is_placing = False
+        self._standby.open()
         for attempt in self._attempts.values():
             if is_worker_closing:
                 attempt.abandon()
@@ -198,6 +201,10 @@ class Agent:
 
     async def _execute(self, ts: Any, execute: Callable[[], Awaitable[Any]]) -> Any:
         key = ts.key
+        if self._standby.holds(key):
+            await self._standby.wait(key)
+            if self._is_closed:
+                return self._hook.rescheduling(key)
         terms = self._terms.pop(key, None)
         if terms is None and self._is_placing:  # it was sent before gpuflow attached, or its lease was taken back
             return self._hook.rescheduling(key)
@@ -237,6 +244,8 @@ class Agent:
             attempt.close()
             return event
         self._may_have_cached = True
+        if terms.limit_bytes is not None and not terms.external:  # a program's lease may shrink without its knowing
+            self._standby.note_end(terms.kind, attempt.meter.limit_bytes)
         if attempt.started_at is None and self._could_not_unspill(ts, attempt, event):
             event = self._hook.rescheduling(key)
         cancelled = is_cancelled(ts)
@@ -316,6 +325,10 @@ class Agent:
                 self._report(protocol.Returned(lease_id))
             case GrantLease():
                 self._terms[order.key] = order
+                if order.standby:
+                    self._standby.hold(order)
+            case protocol.PromoteLease(lease_id):
+                self._standby.open(lease_id)
             case protocol.CancelTask(key, lease_id):
                 if attempt := self._attempt_of(lease_id):
                     attempt.cancel()
@@ -376,6 +389,7 @@ class Agent:
         return next((each for each in self._attempts.values() if each.terms.lease_id == lease_id), None)
 
     def _drop_terms(self, key: Hashable, lease_id: int) -> bool:
+        self._standby.open(lease_id)
         return key in self._terms and self._terms[key].lease_id == lease_id and bool(self._terms.pop(key))
 
     def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
@@ -513,6 +527,9 @@ class Agent:
             return
         events, self._events = self._events, []
         resident_bytes = self._resident_bytes()
+        may_promote = not any(attempt.is_blocked for attempt in self._attempts.values())
+        if lease_id := self._standby.promote(resident_bytes - self._reported_bytes, may_promote=may_promote):
+            events.append(protocol.Promoted(lease_id))
         if resident_bytes != self._reported_bytes or self._stored.has_moves:
             self._reported_bytes = resident_bytes
             events.insert(0, protocol.Resident(resident_bytes, *self._stored.take_moves()))

@@ -14,6 +14,7 @@ from gpuflow.placement.queues import KindQueue, PendingQueue, Reservation, WalkD
 from gpuflow.placement.reclaim import Prospect, Reclaimer, Retries
 from gpuflow.placement.scoring import Scoring
 from gpuflow.placement.sharing import Sharing
+from gpuflow.placement.standby import standby_terms
 from gpuflow.placement.state import Activity, Device, Lease, Policy, Task, TaskPredictor, Worker
 
 #: A round looks past this many blocked tasks of a queue for one that fits, or twice as many in all, and lets this many
@@ -48,7 +49,7 @@ class Admission:
         decisions: list[Decision],
     ) -> None:
         self._ledger, self._reclaimer, self._retries = ledger, reclaimer, retries
-        self._sharing, self._decisions = sharing, decisions
+        self._policy, self._sharing, self._decisions = policy, sharing, decisions
         self.pending = PendingQueue()
         self.filters = Filters(ledger, policy, sharing, self.pending)
         self.depth = WalkDepth()
@@ -132,7 +133,7 @@ class Admission:
             candidates += [reservation.worker] if allowed is None or reservation.worker.id in allowed else []
 
         reason = "threads" if self._ledger.workers and allowed != frozenset() else "no_worker"
-        options, reservable, short_of_node = [], [], []
+        options, reservable, short_of_node, nearly = [], [], [], []
         for worker in candidates:
             lease = self._sizer.propose(task, worker, self._now_s)
             if (why := self.filters.wait_reason(lease)) is None:
@@ -141,12 +142,16 @@ class Admission:
             reason = why if reason not in _OWN_REASONS and why != "threads" else reason
             if why in ("cores", "host_memory"):
                 short_of_node.append((lease, why))
+            elif why in ("memory", "interference") and self._policy.stands_by:
+                nearly.append((lease, why))
             # A reservation outlasts its spills, or the clock on a dead end would start anew with each.
             is_own_spill = why == "spill" and reservation is not None and reservation.worker is worker
             if why == "memory" or is_own_spill or (lease.is_exclusive and why in ("exclusive", "probe")):
                 reservable.append(lease)
         if options:
             return self._start_on_best(task, options, is_due=reservation is not None)
+        if any(self._stand_by(*each) for each in nearly):
+            return None
         if short_of_node and not reservable:
             self.filters.keep_node(short_of_node)
         if len(self._reservations) - self._growing_count >= _MAX_RESERVATIONS:
@@ -177,6 +182,16 @@ class Admission:
             self._grant(lease)
             return None
         return "interference"
+
+    def _stand_by(self, lease: Lease, reason: str) -> bool:
+        if (standby := standby_terms(lease, self._sharing, self._now_s)) is None:
+            return False
+        if self.filters.wait_reason(lease := replace(lease, standby=standby)):
+            return False
+        if standby.needs_place or not lease.worker.leaving:  # a result that is being dropped is no cause of a wait
+            lease.task.wait_reason = reason
+        self._grant(lease)
+        return True
 
     def _is_no_easier(self, task: Task, bar: _Bar) -> bool:
         """Room only shrinks within a round. Without this, looking ahead would be most of a round's work."""

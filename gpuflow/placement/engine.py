@@ -12,6 +12,7 @@ from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, put_longest_first
 from gpuflow.placement.reclaim import PatternTrimmer, Reclaimer, Retries
 from gpuflow.placement.sharing import Sharing
+from gpuflow.placement.standby import review_standbys
 from gpuflow.placement.state import Activity, Device, Lease, LeaseState, Policy, Spillable, Task, TaskPredictor, Worker
 from gpuflow.records import MemoryScope
 from gpuflow.units import format_size
@@ -84,6 +85,11 @@ class Placement:
         self.ledger.set_resident(worker, resident_bytes, arrived, left)
         self._check_fullness(worker)
 
+    def released(self, worker: Worker, key: Hashable, size_bytes: int) -> None:
+        """The worker has been told to drop this result."""
+        if key in worker.resident_keys:
+            worker.leaving[key] = size_bytes
+
     def spilled(self, worker: Worker, spillable: Spillable, now_s: float) -> None:
         """Report the new resident bytes first, and in order with the ends of the worker's tasks."""
         self.ledger.end_spill(worker, spillable, now_s)
@@ -115,6 +121,11 @@ class Placement:
             self._admission.filters.plans[kind] = frozenset(workers)
 
     # Tasks that hold a lease
+
+    def promoted(self, lease: Lease, now_s: float) -> None:
+        """By its worker. Report first what the worker freed for it."""
+        self.ledger.promote(lease, now_s)
+        self._check_fullness(lease.worker)
 
     def started(self, lease: Lease, now_s: float) -> None:
         self.ledger.start(lease, now_s)
@@ -190,6 +201,8 @@ class Placement:
             self._next_sweep_s = now_s + QUEUE_AHEAD_S
             self._recall_queued(now_s)
             self._shrink_sampled_probes(now_s)
+        if self.ledger.standbys:
+            self._decisions += review_standbys(self.ledger, self.sharing, self._reclaimer, now_s)
         reservations = {}
         if self._growth.has_work:
             reservations = self._growth.decide(now_s, more_workers_expected=self.more_workers_expected)

@@ -13,7 +13,14 @@ from gpuflow.placement.state import Lease, Task, Worker
 
 @dataclass(slots=True)
 class Grant:
-    """Run the lease's task on its worker."""
+    """Run the lease's task on its worker. If it stands by, answer with `promoted` once it may start."""
+
+    lease: Lease
+
+
+@dataclass(slots=True)
+class Promote:
+    """Let a task that stands by start, unless its worker already has."""
 
     lease: Lease
 
@@ -99,4 +106,6 @@ class Warn:
     message: str
 
 
-Decision: TypeAlias = Grant | Grow | Overflow | Restore | Trim | Spill | Revoke | Restart | Refuse | Fail | Warn
+Decision: TypeAlias = (
+    Grant | Promote | Grow | Overflow | Restore | Trim | Spill | Revoke | Restart | Refuse | Fail | Warn
+)

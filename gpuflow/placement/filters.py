@@ -94,7 +94,8 @@ class Filters:
         if need_bytes:
             if any(each.is_spilling for each in device.workers):
                 return "spill"
-            if need_bytes > worker.room_bytes or not self._keeps_peaks_reachable(lease, need_bytes):
+            taken_bytes = need_bytes - (lease.standby.lacks_bytes if lease.standby else 0)
+            if taken_bytes > worker.room_bytes or not self._keeps_peaks_reachable(lease, need_bytes):
                 return "memory"
             feed_bytes = _feed_bytes(task, lease.estimate, device)
             if feed_bytes and _is_throttled(feed_bytes, worker, self._backed_up, now_s):
@@ -156,7 +157,7 @@ class Filters:
         return (
             duration_s is not None
             and duration_s < longest_queueable_s(worker)
-            and not (lease.is_exclusive or lease.is_sampled or lease.has_slot or lease.task.external)
+            and lease.may_wait_on_worker
             and self._now_s - worker.turnover_s < 2 * QUEUE_AHEAD_S
             and (not need_bytes or 2 * (worker.room_bytes - need_bytes) > worker.device.capacity_bytes)
         )
@@ -174,7 +175,9 @@ class Filters:
         task, device, sharing = lease.task, lease.worker.device, self._sharing
         if not sharing.competes(task, device, uses_memory=lease.uses_device):
             return False
-        return sharing.is_at_limit(task, device) or (sharing.clashes(task, device) and not self.is_neglected(lease))
+        if sharing.excess_count(task, device) and not (lease.standby and lease.standby.needs_place):
+            return True
+        return sharing.clashes(task, device) and not self.is_neglected(lease)
 
 
 def can_all_peak(room_bytes: int, holdings: Iterable[tuple[int, int]]) -> bool:

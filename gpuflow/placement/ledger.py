@@ -8,7 +8,18 @@ import itertools
 from collections.abc import Hashable, Iterable
 from weakref import WeakValueDictionary
 
-from gpuflow.placement.state import Activity, Device, Lease, LeaseState, Node, Policy, Spillable, TrimState, Worker
+from gpuflow.placement.state import (
+    Activity,
+    Device,
+    Lease,
+    LeaseState,
+    Node,
+    Policy,
+    Spillable,
+    Standby,
+    TrimState,
+    Worker,
+)
 from gpuflow.records import MemoryScope
 
 #: What a task of unknown duration counts as in `Worker.active_s`: long enough that nothing queues behind it.
@@ -38,6 +49,7 @@ class Ledger:
         self.leases: dict[int, Lease] = {}
         self._nodes: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
         self.unstarted: dict[int, Lease] = {}
+        self.standbys: dict[int, Lease] = {}
         #: Workers whose room or load has changed since an index last looked.
         self.changed: dict[str, Worker] = {}
         #: Devices without a worker, on which a program that another worker started still runs.
@@ -89,6 +101,7 @@ class Ledger:
             self.forget_spill_answer(worker)
         worker.resident_bytes = resident_bytes
         for key in left:
+            worker.leaving.pop(key, None)
             if key in worker.resident_keys:
                 worker.resident_keys.remove(key)
                 change += worker.awaited[key][1] if key in worker.awaited else 0
@@ -169,6 +182,9 @@ class Ledger:
             raise InvalidLeaseTransition(f"task {task.key} would oversubscribe its node's {shortage}")
         if lease.uses_device and (device.exclusive_count or lease.is_exclusive):
             self._check_admission(lease, (device, *other_devices), now_s)
+        if lease.standby and worker.standby:
+            raise InvalidLeaseTransition(f"task {task.key} cannot stand by beside {worker.standby.task.key}")
+        size_bytes -= lease.standby.lacks_bytes if lease.standby else 0
         change_bytes = size_bytes + (worker.incoming_bytes_for(task) if lease.awaited_inputs else 0)
         overdrawn_bytes = self._check_fit(lease, change_bytes) if change_bytes else 0
         self._transition(lease, LeaseState.GRANTED)
@@ -186,6 +202,8 @@ class Ledger:
         self.leases[lease.id] = self.unstarted[lease.id] = worker.leases[lease.id] = lease
         if lease.cores or lease.ram_bytes:
             worker.node.leases[lease.id] = lease
+        if lease.standby:
+            self.standbys[lease.id] = worker.standby = lease
         device.patterned_count += lease.pattern is not None
         for each in (device, *other_devices):
             each.leases[lease.id] = lease
@@ -194,14 +212,20 @@ class Ledger:
                 self._add_tenant(lease, each)
         self._commit(worker, change_bytes)
 
+    def promote(self, lease: Lease, now_s: float) -> None:
+        """The scheduler and the worker may both do so at once. Each has first seen that the room is free."""
+        if standby := self._end_standby(lease):
+            self._resize(lease, lease.size_bytes + standby.lacks_bytes)
+            lease.first_bytes, lease.granted_s = lease.size_bytes, now_s
+
     def revoke(self, lease: Lease) -> None:
         self._transition(lease, LeaseState.REVOKING)
         # Nothing queues there again until a thread has turned over, or the task could be sent straight back.
-        lease.worker.turnover_s = float("-inf")
+        lease.worker.turnover_s, lease.worker.takes_standby = float("-inf"), False
 
     def start(self, lease: Lease, now_s: float) -> None:
-        if lease.started_s is not None:
-            raise InvalidLeaseTransition(f"task {lease.task.key} has already started")
+        if lease.started_s is not None or lease.standby:
+            raise InvalidLeaseTransition(f"task {lease.task.key} has already started, or still stands by")
         self._transition(lease, LeaseState.RUNNING)
         lease.started_s = lease.worker.turnover_s = now_s
         self._stop_awaiting(lease)
@@ -258,6 +282,9 @@ class Ledger:
         worker = lease.worker
         if lease.started_s is None:
             self._stop_awaiting(lease)
+            self._end_standby(lease)
+        else:
+            worker.takes_standby = True
         if not lease.has_seceded:
             self._count_active(lease, -1)
         del self.leases[lease.id], worker.leases[lease.id]
@@ -341,6 +368,7 @@ class Ledger:
             assert is_unstarted == (lease.started_s is None) == (lease.id in self.unstarted)
             assert (lease.state is LeaseState.BLOCKED) == (lease.wanted_bytes is not None)
             assert (lease.id in lease.worker.node.leases) == bool(lease.cores or lease.ram_bytes)
+            assert (lease.standby is not None) == (lease.id in self.standbys) == (lease.worker.standby is lease)
             assert len(set(lease.devices)) == (lease.task.devices or 1)
         assert all(device.leases and not device.workers for device in self._unattended.values())
         known = self.devices | self._unattended
@@ -392,6 +420,13 @@ class Ledger:
         worker.active_s += sign * (_UNKNOWN_DURATION_S if duration_s is None else duration_s)
         if not worker.active_count:
             worker.active_s = 0.0  # sheds rounding errors
+
+    def _end_standby(self, lease: Lease) -> Standby | None:
+        standby, lease.standby = lease.standby, None
+        if standby:
+            del self.standbys[lease.id]
+            lease.worker.standby = None
+        return standby
 
     def _stop_awaiting(self, lease: Lease) -> None:
         worker = lease.worker

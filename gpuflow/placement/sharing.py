@@ -119,16 +119,16 @@ class Sharing:
             return uses_memory
         return task.kind in self._cpu_uses and self._cpu_uses[task.kind][0] >= _BUSY_SHARE
 
-    def is_at_limit(self, task: Task, device: Device) -> bool:
-        """Whether the device already runs as many of the task's kind as pays."""
+    def excess_count(self, task: Task, device: Device) -> int:
+        """With this task, how many more of its kind the device would run than pays."""
         limit = self._limits.get((device.hardware, task.kind))
         share, busy_cores = self._cpu_uses.get(task.kind, (0.0, 0.0))
         if limit and device.cores and busy_cores >= _SATURATED * device.cores:
             # Run times of mixed sizes are slow to show what the processors' time shows at once.
             limit = min(limit, max(device.cores, round(_OVERSUBSCRIPTION * device.cores / share)))
         if limit is None or limit > len(device.leases) or limit >= _threads(device):
-            return False
-        return self._co_tenants(device).kinds.count(task.kind) >= limit
+            return 0
+        return max(self._co_tenants(device).kinds.count(task.kind) + 1 - limit, 0)
 
     def clashes(self, task: Task, device: Device) -> bool:
         """Whether it would lower the throughput of a device's other kinds, none of which its user put after it."""
@@ -161,7 +161,7 @@ class Sharing:
         """None count once it looks as if the device's tasks wait for more to start."""
         now_s, patience_s, tasks = self._now_s, self._policy.patience_s, []
         for lease in device.leases.values():
-            if lease.has_seceded:
+            if lease.has_seceded or lease.standby:
                 continue
             if lease.is_stuck(now_s):
                 return _CoTenants()

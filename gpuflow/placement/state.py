@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gpuflow.records import Estimate, MemoryScope, Pattern
 
@@ -32,6 +32,8 @@ class Policy:
     wait_for_capacity: bool = False
     #: Whether a kind's tasks share a device only while that raises its throughput, or whenever they fit.
     learn_sharing: bool = True
+    #: Whether a task may stand by on a worker. That saves a trip to the scheduler, so a simulation has no use for it.
+    stands_by: bool = False
 
     @property
     def grace_s(self) -> float:
@@ -231,8 +233,13 @@ class Worker:
     host_room_bytes: int | None = field(init=False, default=None)
     resident_bytes: int = field(init=False, default=0)
     resident_keys: set[Hashable] = field(init=False, default_factory=set)
+    #: The bytes of resident results that it has been told to drop. A view may keep them, so they are only a hope.
+    leaving: dict[Hashable, int] = field(init=False, default_factory=dict)
     committed_bytes: int = field(init=False, default=0)
     leases: dict[int, Lease] = field(init=False, default_factory=dict)
+    standby: Lease | None = field(init=False, default=None)
+    #: False from a revocation until a task ends here, or a task could be sent to and fro for ever.
+    takes_standby: bool = field(init=False, default=True)
     #: For each input of a lease that has not started: [how many need it, its bytes]. Those not resident are incoming.
     awaited: dict[Hashable, list[int]] = field(init=False, default_factory=dict)
     #: Leases that hold or await a thread, and the run time expected of them.
@@ -308,6 +315,15 @@ class TrimState(enum.Enum):
     DONE = enum.auto()
 
 
+class Standby(NamedTuple):
+    """What a task waits for on its worker."""
+
+    #: The part of its lease that was not free.
+    lacks_bytes: int
+    #: Its device runs as many of its kind as pays, so one of them must end first.
+    needs_place: bool
+
+
 @dataclass(slots=True, eq=False)
 class Lease:
     """One attempt's share of a device. Its arguments are what is proposed, and the ledger sets the rest."""
@@ -332,6 +348,8 @@ class Lease:
     #: Its claims on its node.
     cores: int = 0
     ram_bytes: int = 0
+    #: Until it is promoted, its task does not start, and the ledger holds for it only what it does not lack.
+    standby: Standby | None = None
 
     state: LeaseState = field(init=False, default=LeaseState.PROPOSED)
     trim: TrimState = field(init=False, default=TrimState.NONE)
@@ -390,6 +408,11 @@ class Lease:
     @property
     def is_of_unknown_kind(self) -> bool:
         return self.estimate is None or self.estimate.needs_probe
+
+    @property
+    def may_wait_on_worker(self) -> bool:
+        """The others would keep a device or a process from other tasks meanwhile."""
+        return not (self.is_exclusive or self.is_sampled or self.has_slot or self.task.external)
 
     @property
     def missing_bytes(self) -> int:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from gpuflow.errors import ClusterError, DoesNotFit, Stalled
-from gpuflow.placement import Activity, Estimate, Grant, Grow, Node
+from gpuflow.placement import Activity, Estimate, Grant, Grow, Node, Policy, Promote
 from gpuflow.records import MemoryScope
 from tests.placement.world import MB, Script, World
 
@@ -57,7 +57,7 @@ class Cluster(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.world = World()
+        self.world = World(Policy(stall_timeout_s=20, stands_by=True))
         self.world.machine = Node("node", CORES, RAM_BYTES)
         self.world.decide = self.checked(self.world.decide)
         #: Devices that took memory which nobody could refuse, or that other processes took memory from.
@@ -71,7 +71,7 @@ class Cluster(RuleBasedStateMachine):
             workers = self.world.placement.ledger.workers.values()
             before = {worker: worker.committed_bytes for worker in workers}
             decisions = decide()
-            for lease in (each.lease for each in decisions if isinstance(each, Grant | Grow)):
+            for lease in (each.lease for each in decisions if isinstance(each, Grant | Grow | Promote)):
                 if lease.worker.committed_bytes > before[lease.worker] and not lease.worker.device.soft:
                     assert lease.worker.room_bytes >= 0 and not lease.overdrawn_bytes
             for lease in (each.lease for each in decisions if isinstance(each, Grant)):
@@ -178,7 +178,7 @@ class Cluster(RuleBasedStateMachine):
     @rule(
         steps=st.lists(sizes, min_size=1, max_size=3).map(tuple),
         knows=knowledge,
-        duration_s=st.sampled_from([0.3, 0.01, 5.0, None]),
+        duration_s=st.sampled_from([0.3, 0.1, 0.01, 5.0, None]),
         quirk=quirks,
         wait=waits,
         copies=st.sampled_from([1, 1, 2, 5]),
@@ -221,6 +221,11 @@ class Cluster(RuleBasedStateMachine):
         """Chance alone seldom brings these together."""
         self.arrive((10 * MB,), "exact", 0.3, quirk, wait, 1, index)
         self.arrive((30 * MB,), "empty", 0.01, None, None, 1, 2 * index)
+
+    @rule(size=sizes, knows=st.sampled_from(["exact", "low", "high"]), wait=waits, index=any_index)
+    def short_tasks_follow_each_other(self, size, knows, wait, index):
+        """Such tasks stand by."""
+        self.arrive((size,), knows, 0.1, None, wait, 5, index)
 
     @rule(index=any_index, moves=st.lists(st.sampled_from(["obey", "start", "advance", "hear"]), max_size=6))
     def race(self, index, moves):
@@ -282,8 +287,8 @@ class Cluster(RuleBasedStateMachine):
             world.report(node)
         elif event == "release":
             needed = {key for run in node.running for key in run.lease.task.inputs}
-            node.stored.pop(pick((key for key in node.stored if key not in needed), index), None)
-            world.report(node)
+            if key := pick((key for key in node.stored if key not in needed), index):
+                world.release(node, key)
         elif event in ("shrink", "regain"):
             world.placement.set_capacity(device, CAPACITIES[device.id] // (2 if event == "shrink" else 1))
             self.disturbed.add(device.id)
@@ -296,7 +301,9 @@ class Cluster(RuleBasedStateMachine):
         ledger.validate()
         for node in world.nodes.values():
             for run in node.running:
-                assert run.lease.is_sampled or run.held_bytes <= run.limit_bytes <= run.lease.size_bytes
+                # Until the scheduler hears of a promotion, the ledger counts that room for those who freed it.
+                unheard_bytes = run.lease.standby.lacks_bytes if run.lease.standby else 0
+                assert run.lease.is_sampled or run.held_bytes <= run.limit_bytes <= run.lease.size_bytes + unheard_bytes
         self.check_exclusivity()
         for device in ledger.devices.values():
             self.check_physical_fit(device)

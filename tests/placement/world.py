@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from gpuflow.cluster.protocol import GrantLease
+from gpuflow.cluster.standby import StandbyGate
 from gpuflow.placement import (
     Activity,
     Device,
@@ -14,6 +16,7 @@ from gpuflow.placement import (
     Overflow,
     Placement,
     Policy,
+    Promote,
     Refuse,
     Restart,
     Restore,
@@ -59,6 +62,7 @@ class Run:
     script: Script
     lease: Lease
     limit_bytes: int
+    standby: tuple | None = None
     held_bytes: int = 0
     overflow_bytes: int = 0
     step: int = 0
@@ -77,6 +81,8 @@ class Node:
     stored: dict[str, int] = field(default_factory=dict)
     unspillable: set[str] = field(default_factory=set)
     reported: dict[str, int] = field(default_factory=dict)
+    gate: StandbyGate = field(default_factory=StandbyGate)
+    sent_bytes: int = 0
 
     @property
     def held_bytes(self):
@@ -143,7 +149,10 @@ class World:
                     script = self.scripts[lease.task.key]
                     assert script.lease is None and script.outcome is None and lease.worker.accepting
                     script.lease = lease
-                    self.nodes[lease.worker.id].orders.append(Run(script, lease, lease.size_bytes))
+                    limit_bytes = lease.size_bytes + (lease.standby.lacks_bytes if lease.standby else 0)
+                    self.nodes[lease.worker.id].orders.append(Run(script, lease, limit_bytes, lease.standby))
+                case Promote(lease):
+                    self.nodes[lease.worker.id].orders.append(decision)
                 case Grow(lease):
                     self.nodes[lease.worker.id].orders.append((lease, lease.size_bytes))
                 case Overflow(lease) | Restore(lease) | Trim(lease) | Revoke(lease) | Restart(lease) | Refuse(lease):
@@ -158,11 +167,13 @@ class World:
 
     def hear(self, node):
         """Deliver one report."""
-        stored, act = node.reports.popleft()
+        stored, act, promoted = node.reports.popleft()
         arrived, left = stored.keys() - node.reported.keys(), node.reported.keys() - stored.keys()
         node.reported = stored
         self.placement.set_resident(node.worker, sum(stored.values()), arrived, left)
         act()
+        if promoted:
+            self.placement.promoted(promoted, self.now_s)
 
     def _requeue(self, script):
         script.lease = None
@@ -184,13 +195,30 @@ class World:
     # A worker's side
 
     def report(self, node, act=lambda: None):
-        node.reports.append((dict(node.stored), act))
+        change_bytes = sum(node.stored.values()) - node.sent_bytes
+        node.sent_bytes += change_bytes
+        lease_id = node.gate.promote(change_bytes, may_promote=not any(run.is_blocked for run in node.running))
+        promoted = next((run.lease for run in node.queued if run.lease.id == lease_id), None)
+        node.reports.append((dict(node.stored), act, promoted))
+
+    def release(self, node, key):
+        """The scheduler knows of it at once, and the worker in order with the other orders."""
+        self.placement.released(node.worker, key, node.stored[key])
+        node.orders.append(key)
 
     def obey(self, node):
         """Carry out one order."""
         order = node.orders.popleft()
         if isinstance(order, Run):
             node.queued.append(order)
+            if order.standby:
+                terms = GrantLease(order.script.key, order.lease.id, order.limit_bytes)
+                node.gate.hold(terms._replace(kind=order.script.kind, standby=order.standby))
+            return
+        if isinstance(order, str):
+            if not any(order in run.lease.task.inputs for run in node.running):
+                node.stored.pop(order, None)
+            self.report(node)
             return
         if isinstance(order, Spill):
             self._spill(node, order)
@@ -200,7 +228,10 @@ class World:
         match order:
             case Revoke() if run in node.queued:
                 node.queued.remove(run)
+                node.gate.open(lease.id)
                 self.report(node, lambda: self._close(run))
+            case Promote():
+                node.gate.open(lease.id)
             case _ if run not in node.running:
                 pass
             case (_, limit_bytes):
@@ -224,9 +255,10 @@ class World:
                 self._end(node, run, error)
 
     def start_next(self, node):
-        if not node.queued or sum(not run.has_seceded for run in node.running) >= node.worker.threads:
+        run = next((run for run in node.queued if not node.gate.holds(run.script.key)), None)
+        if not run or sum(not run.has_seceded for run in node.running) >= node.worker.threads:
             return False
-        run = node.queued.pop(0)
+        node.queued.remove(run)
         node.running.append(run)
         node.stored.update(run.lease.awaited_inputs)
         self.report(node, lambda: self.placement.started(run.lease, self.now_s))
@@ -274,6 +306,8 @@ class World:
 
     def _end(self, node, run, outcome):
         node.running.remove(run)
+        if not run.lease.task.external:
+            node.gate.note_end(run.script.kind, run.limit_bytes)
         self.report(node, lambda: self._close(run, outcome))
 
     def _spill(self, node, order):
