@@ -108,7 +108,7 @@ METRICS = """
     function_max_peak_bytes function_predictions_total function_low_predictions_total
 """
 SNAKEMAKE_FLAGS = "mps store scheduler capacity mode"
-EXTRAS = "cu12 cu13 snakemake kernels metrics workflows"
+EXTRAS = "cu12 cu13 snakemake kernels metrics workflows climatology inference molecular-dynamics"
 
 
 def named(path):

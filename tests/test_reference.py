@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import inspect
 import re
 import shlex
 import subprocess
@@ -97,10 +98,14 @@ def test_the_example_of_a_setting():
         assert Settings.load().stall_timeout_s == 600
 
 
-def test_the_examples_in_docstrings(client, tmp_path, monkeypatch):
+def test_the_examples_in_python(client, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"gpuflow": gpuflow} | {name: getattr(gpuflow.models, name) for name in gpuflow.models.__all__}
-    examples = doctest.DocTestParser().get_doctest("\n".join(blocks("python.md", "pycon")), names, "python.md", "", 0)
+    exec(*blocks("python.md", "python"), names := {})
+    assert names["bound"] >= 8 * 4000**2
+    modules = (gpuflow, gpuflow.models, gpuflow.planning)
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    text = "\n\n".join(inspect.getdoc(each) or "" for each in public.values() if callable(each))
+    examples = doctest.DocTestParser().get_doctest(text, {"gpuflow": gpuflow, **public}, "docstrings", "", 0)
     failed, tried = doctest.DocTestRunner().run(examples)
     assert tried > 5 and not failed
 

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import re
 import textwrap
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ METHODS = {
     "InterferenceModel": ("fit", "predict"),
 }
 #: In the order in which a user meets them. Any other public name follows.
-FIRST_NAMES = ("attach", "Run", "local_cluster", "array_module", "task", "command", "read", "sweep", "distribute")
+FIRST_NAMES = ("attach", "local_cluster", "array_module", "task", "command", "read", "sweep", "distribute")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -56,21 +56,28 @@ def commands() -> Iterator[str]:
     context = click.Context(main)
     found = {name: main.get_command(context, name) or main for name in main.list_commands(context)}
     rows_of = {
-        name: {each.opts[-1]: flag_row(each) for each in command.params if isinstance(each, click.Option)}
+        name: [flag_row(each) for each in command.params if isinstance(each, click.Option)]
         for name, command in found.items()
     }
-    uses = Counter(row for rows in rows_of.values() for row in rows.values())
+    takers = defaultdict(list)
+    for name, rows in rows_of.items():
+        for row in rows:
+            takers[row].append(name)
+
+    def whose(names: list[str]) -> str:
+        others = [name for name in found if name not in names]
+        return quoted(names) if len(names) <= len(others) else f"all but {quoted(others)}"
+
     yield "## Shared options"
-    yield table(["Option", "Meaning"], (row for row, count in uses.items() if count > 1))
+    shared = ((*row, whose(names)) for row, names in takers.items() if len(names) > 1)
+    yield table(["Option", "Meaning", "Commands"], shared)
     for name, command in found.items():
         yield f"## gpuflow {name}"
+        if arguments := command.collect_usage_pieces(context)[1:]:
+            yield f"Arguments: `{' '.join(arguments)}`"
         for paragraph in inspect.cleandoc(command.help or "").split("\n\n"):
             yield f"```sh\n{textwrap.dedent(paragraph[2:])}\n```" if paragraph.startswith("\b") else paragraph
-        arguments = " ".join(command.collect_usage_pieces(context)[1:])
-        shared = quoted(flag for flag, row in rows_of[name].items() if uses[row] > 1)
-        if arguments or shared:
-            yield f"Takes {', '.join(filter(None, [arguments and f'`{arguments}`', shared]))}."
-        if own := [row for row in rows_of[name].values() if uses[row] == 1]:
+        if own := [row for row in rows_of[name] if takers[row] == [name]]:
             yield table(["Option", "Meaning"], own)
 
 
@@ -81,7 +88,7 @@ def snakemake_flags() -> Iterator[str]:
 
 
 def metrics() -> Iterator[str]:
-    yield table(["Metric", "Meaning"], ((f"`{family.name}`", family.documentation) for family in _FAMILIES))
+    yield textwrap.fill(quoted(family.name for family in _FAMILIES), 120)
 
 
 def settings() -> Iterator[str]:
@@ -106,7 +113,7 @@ def wait_reasons() -> Iterator[str]:
 
 def signature(name: str, public: Any) -> str:
     """Without annotations, which would double its length. The docstring says what each argument takes."""
-    if not callable(public) or name in ("gpuflow.Run", "gpuflow.DoesNotFit"):  # only gpuflow makes these
+    if not callable(public):
         return name
     declared = inspect.signature([public, *get_overloads(public)][-1])
     kept = [each.replace(annotation=each.empty) for each in declared.parameters.values() if each.name != "self"]
@@ -124,25 +131,36 @@ def docstring(public: Any) -> Iterator[str]:
             yield paragraph
 
 
+def summary(public: Any) -> str:
+    return " ".join(next(docstring(public)).split())
+
+
+def members(name: str, public: Any) -> Iterator[tuple[str, str]]:
+    for each in METHODS.get(name, ()):
+        yield f"`{signature(f'.{each}', getattr(public, each))}`", summary(getattr(public, each))
+
+
 def python() -> Iterator[str]:
-    for module in (gpuflow, gpuflow.models, gpuflow.planning):
-        for name in dict.fromkeys(each for each in (*FIRST_NAMES, *module.__all__) if each in module.__all__):
-            if inspect.ismodule(public := getattr(module, name)):
-                continue
+    for name in dict.fromkeys((*FIRST_NAMES, *gpuflow.__all__)):
+        if inspect.isfunction(public := getattr(gpuflow, name)):
             yield f"## {name}"
-            yield f"`{signature(f'{module.__name__}.{name}', public)}`"
+            yield f"`{signature(f'gpuflow.{name}', public)}`"
             yield from docstring(public)
-            methods = {f".{each}": getattr(public, each) for each in METHODS.get(name, ())}
-            if methods:
-                rows = (
-                    (f"`{signature(*each)}`", " ".join(" ".join(docstring(each[1])).split()))
-                    for each in methods.items()
-                )
-                yield table(["Member", "Meaning"], rows)
+        if public is gpuflow.attach:
+            yield table(["The `gpuflow.Run` that it returns", "Meaning"], members("Run", gpuflow.Run))
+
+
+def models() -> Iterator[str]:
+    rows = []
+    for module in (gpuflow.models, gpuflow.planning):
+        for name in module.__all__:
+            public = getattr(module, name)
+            rows += [(f"`{signature(f'{module.__name__}.{name}', public)}`", summary(public)), *members(name, public)]
+    yield table(["Name", "Meaning"], rows)
 
 
 PARTS: dict[str, Callable[[], Iterator[str]]] = {
-    **{part.__name__: part for part in (commands, snakemake_flags, metrics, settings, wait_reasons, python)},
+    **{part.__name__: part for part in (commands, snakemake_flags, metrics, settings, wait_reasons, python, models)},
     **{name: partial(columns, name) for name in COLUMNS},
 }
 

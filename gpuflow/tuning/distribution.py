@@ -45,17 +45,13 @@ def distribute(
 
     Parameters
     ----------
-    objective
-        "time", "energy", "balanced" (least time x energy), or the weight of time, from 0 (energy) to 1 (time).
     deadline_s
         Keep to the plans that end within this time. If the first chunks show that none can, raises `ValueError`. If a
         later fault puts it out of reach, the rest runs as fast as it can, with a warning.
-    watts
-        For devices without an energy counter, as in the setting `gpuflow.watts`: {name: busy or [busy, idle]}.
     workers
         The names, addresses or device ids of the workers to use; by default all.
-    client, store
-        By default the current client. Unless gpuflow is attached, it attaches for this call and records in `store`.
+    objective, watts, client, store
+        As for `sweep`.
     """
     time_weight(objective)
     limit_s = None if deadline_s is None or deadline_s == math.inf else parse_seconds(deadline_s, "deadline_s")

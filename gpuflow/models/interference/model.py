@@ -1,4 +1,4 @@
-"""The slowdown of a kind beside another. docs/reference/formats.md has its accuracy.
+"""The slowdown of a kind beside another. docs/accuracy.md has its accuracy.
 
 A pair that was seen gets its pooled measurements, with outliers pulled in. An unseen pair gets a Bayesian factorisation
 of the log slowdowns; with profiles and 100 pairs or more, extra trees share that vote. An unseen kind borrows from
