@@ -1,4 +1,4 @@
-"""A run as work that takes about a second to simulate, however large the run was."""
+"""A run as work that takes a small share of its time to simulate, and at most about a second."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from gpuflow.simulation.contention import Contention
 from gpuflow.simulation.recording import DEFAULT_THREADS, load_recording
 from gpuflow.simulation.workload import Machine, Phase, Work, Workload
 
-#: A run of up to this many attempts is replayed task by task. A larger one is merged into so many, on a few devices.
-MOST_WORKS = 1500
+#: A run may have this many works for each of its seconds, within the bounds. If its attempts are no more, it is
+#: replayed task by task. Otherwise they are merged into so many, on a few devices.
+_WORKS_PER_S, _LEAST_WORKS, MOST_WORKS = 50, 300, 1500
 _MOST_DEVICES = 4
 #: What a worker of stock Dask spends on each task, on its one event loop.
 _OVERHEAD_S = 0.001
@@ -41,10 +42,11 @@ def miniature(run: RecordedRun, contention: Contention) -> Miniature | None:
     first_s, last_s = lowest(run.attempts.ready_at), highest(run.attempts.ended_at)
     if first_s is None or last_s is None or last_s <= first_s:
         return None
-    if len(run.attempts) <= MOST_WORKS:
+    count = min(max(int(_WORKS_PER_S * (last_s - first_s)), _LEAST_WORKS), MOST_WORKS)
+    if len(run.attempts) <= count:
         model = _task_by_task(run, contention, last_s - first_s)
     else:
-        model = _merged(run, contention, first_s, last_s)
+        model = _merged(run, contention, first_s, last_s, count)
     return _sped_up(model) if model and model.machines else None
 
 
@@ -81,7 +83,7 @@ def _task_by_task(run: RecordedRun, contention: Contention, measured_s: float) -
     return Miniature(workload, recording.machines, measured_s, least_s, _dasks_own_s(run, Timeline(run)))
 
 
-def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: float) -> Miniature | None:
+def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: float, count: int) -> Miniature | None:
     """The task time is cut into equal slices, in order of readiness. The attempt in a slice's middle stands for it."""
     attempts, timeline = run.attempts, Timeline(run)
     devices = [device for device in run.devices.values() if device["capacity_bytes"]]
@@ -99,18 +101,18 @@ def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: fl
     ready_s = timeline.ready_in_running_s()
     order = np.argsort(ready_s, kind="stable")
     summed_s = np.cumsum((contention.alone_s + _OVERHEAD_S)[order] * ~attempts.status.is_in("restarted", "lost")[order])
-    middles_s = (np.arange(MOST_WORKS) + 0.5) * summed_s[-1] / MOST_WORKS
+    middles_s = (np.arange(count) + 0.5) * summed_s[-1] / count
     places, slices = np.unique(np.searchsorted(summed_s, middles_s), return_counts=True)
-    slice_s = float(summed_s[-1]) / MOST_WORKS * len(machines) / len(devices)
+    slice_s = float(summed_s[-1]) / count * len(machines) / len(devices)
     works = [
         Work(
             str(row),
             attempts.kind.at(row) or "",
-            count * slice_s,
+            slice_count * slice_s,
             [(0.0, int(np.fmax(attempts.peak_bytes[row], 0)) if attempts.device_id.at(row) else 0)],
             submitted_s=float(ready_s[row]),
         )
-        for row, count in zip(order[places].tolist(), slices.tolist(), strict=True)
+        for row, slice_count in zip(order[places].tolist(), slices.tolist(), strict=True)
     ]
     pauses_s = timeline.empty_s(last_s) - timeline.empty_s(first_s) + _dasks_own_s(run, timeline)
     workload = Workload([Phase(works)], contention.slowdown, trip_s=0.0)
