@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -205,6 +205,9 @@ class Settings:
                 if value is not None:
                     values[known[key].name] = known[key].metadata["parse"](value, prefix + key)
         return cls(**values)
+
+    def with_absolute_store(self) -> "Settings":
+        return replace(self, store=os.path.abspath(os.path.expanduser(self.store)))
 
     def capacity_of(self, device_id: str) -> int | None:
         return self.capacity.get(device_id) if isinstance(self.capacity, Mapping) else self.capacity

@@ -5,7 +5,6 @@ They return a user's error instead of raising it, which would also put a traceba
 
 import asyncio
 import dataclasses
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -102,14 +101,10 @@ def snapshot_of_run(dask_scheduler: Scheduler, handle: str | None = None) -> dic
     return plugin.snapshot() if plugin else None
 
 
-def with_absolute_store(settings: Settings) -> Settings:
-    return dataclasses.replace(settings, store=os.path.abspath(os.path.expanduser(settings.store)))
-
-
 async def _open_run(scheduler: Scheduler, settings: Settings, run_row: Row) -> GpuflowPlugin:
     """Start a run, or raise and leave the cluster as it was. The disk is read off the loop."""
     check_scheduler(scheduler)
-    settings = with_absolute_store(settings)
+    settings = settings.with_absolute_store()
     early_warnings: list[str] = []
     plugin: GpuflowPlugin | None = None
 
@@ -142,7 +137,7 @@ def _load_history(settings: Settings, warn: Callable[[str], None]) -> History | 
 
 
 def _conflict(current: Settings, wanted: Settings, compared: tuple[str, ...]) -> str | None:
-    wanted = with_absolute_store(wanted)
+    wanted = wanted.with_absolute_store()
     for name in compared:
         if getattr(current, name) != getattr(wanted, name) and (name, wanted.backend) != ("backend", "auto"):
             return f"{name}={getattr(current, name)!r}"

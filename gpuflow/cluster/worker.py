@@ -490,7 +490,8 @@ class Agent:
 
     def _cached_bytes(self) -> int:
         """CuPy's pools are free room while only this process's CuPy tasks could want it, and are taken otherwise."""
-        if self._is_placing and (self._shares_device or self._has_users_beside_pools()):
+        has_pools = self._is_placing and self._backend.device.backend == "cuda"
+        if has_pools and (self._shares_device or self._has_users_beside_pools()):
             return self._backend.cached_bytes(is_shared=self._shares_device)
         return 0
 

@@ -1,7 +1,5 @@
 """The cluster of a script that makes none: one worker, on one device, inside the script's own process."""
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -12,7 +10,6 @@ from distributed import Worker
 
 from gpuflow.cluster.attempt import open_backends
 from gpuflow.cluster.compat.by_reference import POOL_RESOURCE, ReferenceClient, ThreadsOnCluster, name_process_after
-from gpuflow.devices.driver import enable_driver_meter
 from gpuflow.devices.host import HostBackend
 from gpuflow.launch.attaching import StandIn
 from gpuflow.launch.local import (
@@ -37,19 +34,11 @@ _CONFIG = {
 }
 
 
-def load_driver_meter() -> None:
-    """The loader reads its path only as a process starts, so this one starts again if the meter is not yet on it."""
-    path = os.environ.get("LD_LIBRARY_PATH")
-    if enable_driver_meter() and os.environ["LD_LIBRARY_PATH"] != path:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-
-
 @contextmanager
 def in_process_cluster(threads: int | None) -> Iterator[StandIn]:
     """Its client is not the default client, for which Dask and xarray would build other graphs than for threads."""
     options: dict[str, Any] = {"host": None, "protocol": "inproc", "resources": POOL_RESOURCE}
+    options["scheduler_kwargs"] = {"dashboard": False}  # Dask's takes half a second to import; the live page stays
     if has_gpu := uses_gpus(Settings.load().backend):
         require_gpus()
         import_dask_cuda()

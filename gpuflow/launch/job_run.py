@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from gpuflow.cluster.requests import join_run, plugin_of, with_absolute_store
+from gpuflow.cluster.requests import join_run, plugin_of
 from gpuflow.devices.processes import ProcessTree
 from gpuflow.errors import ClusterError, GpuflowError, GpuflowWarning
 from gpuflow.launch.job_cluster import JobCluster, config_variables, job_cluster, shell_exit_code
@@ -122,7 +122,7 @@ async def run_in_job(
 ) -> int:
     """`given` holds the settings from the command line. Returns the job's exit code."""
     settings = Settings.load(**given)
-    store = with_absolute_store(settings).store
+    store = settings.with_absolute_store().store
     StoreWriter(store).close()  # Its faults should not wait for the workers to start.
     stop = _Stop(job, margin_s)
     if work.script:

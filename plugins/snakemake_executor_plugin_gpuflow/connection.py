@@ -14,7 +14,7 @@ from distributed import Client, Future, LocalCluster
 
 from gpuflow.cluster.attach import Run
 from gpuflow.cluster.provenance import run_row
-from gpuflow.cluster.requests import snapshot_of_run, with_absolute_store
+from gpuflow.cluster.requests import snapshot_of_run
 from gpuflow.devices import visible_gpus
 from gpuflow.errors import InputError
 from gpuflow.launch.connecting import connect
@@ -40,7 +40,7 @@ _FEW_CHORES = {
 class Connection:
     def __init__(self, flags: Any, snakefile: str, most_jobs: int | None) -> None:
         given = {name: value for name in ("store", "capacity", "mode") if (value := getattr(flags, name, None))}
-        settings = with_absolute_store(Settings.load(**given))  # a given scheduler has a working directory of its own
+        settings = Settings.load(**given).with_absolute_store()  # a given scheduler has a working directory of its own
         scheduler = getattr(flags, "scheduler", None) or dask.config.get("scheduler-address", None)
         mps = bool(getattr(flags, "mps", False))
         if mps and scheduler:
