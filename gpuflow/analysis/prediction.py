@@ -116,7 +116,8 @@ def predict(
         upper_bytes=estimate.upper_bytes if estimate else None,
         risk=settings.risk,
         memory_basis=estimate.basis if estimate else None,
-        pattern=list(estimate.pattern) if estimate and estimate.pattern else None,
+        # A pattern keeps the times of recorded tasks, so it would end long before a larger one does.
+        pattern=list(estimate.pattern) if estimate and estimate.pattern and not steps else None,
         device_bytes=device_bytes,
         card_gb=card_for(device_bytes) if backend == "cuda" else None,
         duration_s=duration.seconds if duration else None,
@@ -140,7 +141,7 @@ def _memory(
     if steps and not (has_formula and estimate.likely_bytes > at_edge.likely_bytes):
         likely, upper = (math.ceil(size * factors.likely) for size in (at_edge.likely_bytes, at_edge.upper_bytes))
         basis = f"{at_edge.basis}, extrapolating by {listed([step.name for step in steps])}"
-        estimate = replace(estimate, likely_bytes=likely, upper_bytes=upper, pattern=None, basis=basis)
+        estimate = replace(estimate, likely_bytes=likely, upper_bytes=upper, basis=basis)
     likely, upper = estimate.likely_bytes, estimate.upper_bytes
     low = likely * min(likely / (upper or 1), factors.low / factors.likely)
     return estimate, (round(low), max(upper, round(likely * factors.high / factors.likely)))

@@ -61,6 +61,16 @@ def test_a_history_of_one_size_scales_with_the_array(tmp_path):
     assert answer(tmp_path, "solve", "a.shape.0=4000")["likely_bytes"] == pytest.approx(4 * 24e6, rel=0.01)
 
 
+def test_memory_over_time_is_given_only_among_recorded_sizes(tmp_path):
+    def brief(n):
+        usage = [{"t_s": 0.0, "bytes": 24 * n * n}, {"t_s": 1.0, "bytes": n * n}]
+        return solve(n, duration_s=10.0, usage=usage)
+
+    write_run(tmp_path, "r", map(brief, SIZES * 2))
+    assert answer(tmp_path, "solve", "a.shape.0=3500")["pattern"]
+    assert answer(tmp_path, "solve", "a.shape.0=16000")["pattern"] is None
+
+
 def test_without_features_it_answers_for_the_largest_task(store):
     assert answer(store, "solve")["likely_bytes"] == pytest.approx(24 * 4000**2, rel=0.001)
 
