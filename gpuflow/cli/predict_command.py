@@ -105,7 +105,7 @@ def _print_prediction(prediction: Prediction) -> None:
     if prediction.pattern:
         steps = ", ".join(f"{format_size(held)} from {format_seconds(t_s)}" for t_s, held in prediction.pattern)
         rows.append(("Memory over time", steps, "enough for its recent attempts"))
-    basis = prediction.time_basis if prediction.time_way else "no time was measured"
+    basis = prediction.time_basis or "no time was measured"
     rows.append(("Time", format_seconds(prediction.duration_s), basis))
     if prediction.duration_range_s:
         rows.append(("Likely range", " to ".join(map(format_seconds, prediction.duration_range_s)), ""))
