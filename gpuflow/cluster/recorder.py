@@ -3,11 +3,11 @@
 import itertools
 import time
 from collections import Counter, deque
-from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpuflow.cluster.numbering import AttemptNumbers
 from gpuflow.cluster.protocol import Outcome
 from gpuflow.cluster.task import ReadyTask
 from gpuflow.devices import DeviceInfo, EnergyAccount
@@ -16,8 +16,6 @@ from gpuflow.records import MAX_NEIGHBOURS, Row
 from gpuflow.store import StoreWriter
 from gpuflow.tasks import name_of, noting_origins, redact_row, redact_text
 
-#: Attempts are numbered for at least this many recent keys, whether or not Dask still knows them.
-_KEYS_REMEMBERED = 100_000
 #: For the live page, as is the next.
 _RECENT_SAMPLES = 4000
 _FUNCTIONS_LISTED = 200
@@ -68,8 +66,7 @@ class Recorder:
     def __init__(self, writer: StoreWriter, run_id: str) -> None:
         self._writer, self._run_id = writer, run_id
         self._serials = itertools.count(1)
-        self._numbers: dict[Hashable, int] = {}
-        self._older_numbers: dict[Hashable, int] = {}
+        self._numbers = AttemptNumbers()
         self._energy: dict[str, EnergyAccount] = {}
         #: Rows whose energy the device's next sample will tell.
         self.awaiting_energy: dict[str, Row] = {}
@@ -124,7 +121,7 @@ class Recorder:
         self._writer.append("samples", row)
 
     def started(self, task: ReadyTask, lease: Lease | None, worker: str, device: DeviceInfo, at: float) -> OpenRecord:
-        record = OpenRecord(self._new_id(), self._number(task.key), task, lease, worker, device, at)
+        record = OpenRecord(self._new_id(), self._numbers.next(str(task.key)), task, lease, worker, device, at)
         device_id = device.device_id if record.is_on_device else None
         beside = self.running.setdefault(device_id, {})
         beside[record.id] = record
@@ -187,7 +184,7 @@ class Recorder:
         self._write({**self._row_at_start(record), "status": "lost", "error": why}, record.task)
 
     def refused(self, task: ReadyTask, error: Exception) -> None:
-        row = self._row_of(task, self._new_id(), self._number(task.key))
+        row = self._row_of(task, self._new_id(), self._numbers.next(str(task.key)))
         status = "oom" if isinstance(error, MemoryError) else "error"
         self._write({**row, "status": status, "error": redact_text(f"{type(error).__name__}: {error}")}, task)
 
@@ -302,9 +299,3 @@ class Recorder:
 
     def _new_id(self) -> str:
         return f"{self._run_id}-{next(self._serials)}"
-
-    def _number(self, key: Hashable) -> int:
-        number = self._numbers[key] = (self._numbers.get(key) or self._older_numbers.get(key, 0)) + 1
-        if len(self._numbers) > _KEYS_REMEMBERED:
-            self._older_numbers, self._numbers = self._numbers, {}
-        return number

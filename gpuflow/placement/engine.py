@@ -222,12 +222,16 @@ class Placement:
 
     def _recall_queued(self, now_s: float) -> None:
         """There is no work stealing, so a task queued behind unexpectedly long ones goes back to the queue."""
-        idle = None
+        idle, is_busy = None, dict[Worker, bool]()
         for lease in self.ledger.unstarted.values():
             worker, allowed = lease.worker, lease.task.allowed
             if not worker.accepting:
                 self._reclaimer.revoke(lease)
-            elif now_s - worker.turnover_s > 2 * QUEUE_AHEAD_S and not worker.has_idle_thread:
+            elif now_s - worker.turnover_s > 2 * QUEUE_AHEAD_S:
+                if worker not in is_busy:
+                    is_busy[worker] = not worker.has_idle_thread
+                if not is_busy[worker]:
+                    continue
                 if idle is None:
                     idle = {w.id for w in self.ledger.workers.values() if w.accepting and w.active_count < w.threads}
                 if idle and (allowed is None or not idle.isdisjoint(allowed)):

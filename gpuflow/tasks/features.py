@@ -46,7 +46,8 @@ _MAX_ITEMS = 512
 _MAX_MAGNITUDE = 1e40
 #: Most arguments belong to one task only, and a graph may have millions.
 _MAX_READINGS = 256
-_ATOMS = frozenset({int, float, bool, str, type(None), slice, StandIn, np.ndarray, FunctionType})
+_NEVER_SECRET = frozenset({float, bool, type(None), slice, StandIn, np.ndarray, FunctionType})
+_ATOMS = _NEVER_SECRET | {int, str}
 
 #: A framework's keys and tokens name tasks.
 _FRAMEWORK_NAMES = FRAMEWORK_BOOKKEEPING | {"key"}
@@ -158,8 +159,8 @@ class Collector:
 
     def _add_secrets(self, call: Call, arguments: Mapping[str, Any]) -> None:
         ignored = _FRAMEWORK_NAMES if self.in_framework else BOOKKEEPING
-        named = [pair for pair in arguments.items() if pair[0] not in ignored]
-        if type(call.function) is not Identity:
+        named = [pair for pair in arguments.items() if pair[0] not in ignored and type(pair[1]) not in _NEVER_SECRET]
+        if type(call.function) not in (Identity, FunctionType):
             named.append(("", call.function))  # its private attributes are not among the arguments
         if len(call.args) > len(call.identity.positional) + 1:
             named.append(("", call.args))  # they may be a command line
@@ -167,7 +168,8 @@ class Collector:
             named = [pair for pair in named if _is_small(pair[1])]
             for name, value in large:
                 self.secrets += self.shared.read(value, _secrets_of_argument, name)
-        self.secrets += secrets_in(named)
+        if named:
+            self.secrets += secrets_in(named)
 
     def add_fields(self, prefix: str, fields: Iterable[tuple[Any, Any]], depth: int) -> None:
         ignored = FRAMEWORK_BOOKKEEPING if self.in_framework else BOOKKEEPING

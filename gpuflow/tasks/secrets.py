@@ -19,6 +19,8 @@ _MAX_DEPTH = 6
 _LEAST_NUMBER = 10**7
 #: A longer string is data, and is not searched for names.
 _MAX_SEARCHED_LENGTH = 4096
+#: Their mappings hold data, and build or load each item that is asked for. Only their attributes are read.
+_DATA_PACKAGES = frozenset({"fsspec", "h5netcdf", "h5py", "numpy", "shelve", "xarray", "zarr", "zict"})
 
 # These are matched against a name in snake case. `max_tokens`, `tokenizer` and `author` are no secrets.
 _SECRET_NAME = re.compile(
@@ -138,7 +140,7 @@ def _sort_of(cls: type) -> type | None:
         return int
     if issubclass(cls, str | bytes | os.PathLike):
         return str
-    if issubclass(cls, Mapping):
+    if issubclass(cls, Mapping) and cls.__module__.partition(".")[0] not in _DATA_PACKAGES:
         return dict
     if issubclass(cls, list | tuple | set | frozenset) and not hasattr(cls, "_fields"):
         return list

@@ -88,3 +88,12 @@ def test_a_table_of_numbers_is_sized_without_a_look_at_its_columns(monkeypatch):
 def test_a_tables_text_counts_by_its_length():
     table = pd.DataFrame({"a": range(100), "text": pd.Series(["x" * 10_000] * 100, dtype="string[pyarrow]")})
     assert summarize(table)[0] == pytest.approx(100 * 10_000, rel=0.01)
+
+
+def test_a_store_that_is_given_as_a_mapping_is_not_read(tmp_path, monkeypatch):
+    fsspec = pytest.importorskip("fsspec")
+    store, reads = fsspec.get_mapper(str(tmp_path)), []
+    store["0.0"] = b"a chunk"
+    monkeypatch.setattr(fsspec.FSMap, "__getitem__", lambda _, key: reads.append(key))
+    assert describe(Task(0, work, 0, store), {}).kind.function == "work"
+    assert not reads
