@@ -108,6 +108,28 @@ def test_every_way_to_allocate_waits_at_the_limit_and_is_counted_until_it_is_fre
     assert backend.resident_bytes() == backend.read().held_bytes == 0
 
 
+@pytest.mark.parametrize(("version", "arguments"), [(3020, [0, 0]), (11040, [None, 0, 0, 0]), (12050, [None, 0, 0])])
+def test_the_contexts_that_a_task_makes_are_part_of_its_peak(cuda, version, arguments):
+    backend, gate = cuda.open(), Gate()
+    context_bytes = backend.device.context_bytes
+
+    def task():
+        driver.use_device()
+        contexts = [driver.fetch(driver.entry_point("cuCtxCreate", version), *arguments) for _ in range(2)]
+        driver.allocate(BLOCK)
+        driver.call("cuCtxDestroy_v2", contexts[1])
+        driver.call("cuCtxPopCurrent_v2", None)
+        return contexts[0]
+
+    meter, future = cuda.start(task, context_bytes, gate, has_slot=True)
+    assert gate.answer(meter, 2 * context_bytes + BLOCK) == 2 * context_bytes
+    kept = future.result(TIMEOUT_S)
+    assert meter.close().peak_bytes == 2 * context_bytes + BLOCK
+    assert backend.resident_bytes() == context_bytes
+    driver.call("cuCtxDestroy_v2", kept)
+    assert backend.resident_bytes() == backend.read().held_bytes == 0
+
+
 def test_a_refusal_is_the_drivers_own_error_and_the_task_may_go_on(cuda):
     cuda.open()
 

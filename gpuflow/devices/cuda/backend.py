@@ -69,6 +69,7 @@ class CudaBackend:
         context, driver = Context(ordinal), loaded_meter()
         if driver:
             driver.device.value = ordinal
+            driver.charge_contexts(self._context_bytes)
             undo.callback(driver.beat, True)
         tracker, self._rmm, plans, slot, tenants = _lasting()
         #: Tasks that began in an earlier run. They have no lease in this one, so what they hold counts as resident.

@@ -216,6 +216,10 @@ class DriverMeter:
         """Charge a block to whoever pays for the calling thread, until `credit`. It may wait at their limit."""
         return Tier(self._charge(key, size_bytes))
 
+    def charge_contexts(self, size_bytes: int) -> None:
+        """Count each context that this process makes, other than the primary one, as a block of this size."""
+        self._unattributed.context_bytes = size_bytes
+
     def unattributed_overflow_bytes(self) -> int:
         return int(self._unattributed.shares[0].overflow_bytes)
 

@@ -18,7 +18,7 @@ static _Atomic int64_t overflow_count;
 
 /* Keys are addresses, handles or serial numbers, and only those of one sort can be compared. */
 static int key_sort(const struct block *block) {
-    return block->kind == PHYSICAL || block->kind == SUBALLOCATED ? block->kind : PLAIN;
+    return block->kind == PHYSICAL || block->kind == SUBALLOCATED || block->kind == CONTEXT ? block->kind : PLAIN;
 }
 
 static uint64_t end_key(const struct block *block) {

@@ -237,12 +237,17 @@ EXPORTED result cuMemUnmap(pointer address, size_t size) {
 
 /* ---- Contexts. A program pays for its own before it is made, and a context's end frees its plain blocks. ---- */
 
+static bool pay_for_process(int device) { return device != gpuflow_device || reserve_context(current_payer()); }
+
+/* A worker has room for its primary context only, so any other is a block of the task that makes it. OpenMM makes one
+ * for each simulation, and it can be far larger than the simulation's arrays. */
 #define CREATE_CONTEXT(name, type, ...) \
-    if (device == gpuflow_device && !reserve_context(current_payer())) return OUT_OF_MEMORY; \
-    return DRIVER(name, type, __VA_ARGS__)
+    if (!pay_for_process(device)) return OUT_OF_MEMORY; \
+    int64_t size = device == gpuflow_device ? gpuflow_unattributed.context_bytes : 0; \
+    ALLOCATE(size, CONTEXT, size, (uintptr_t)*context, *context, DRIVER(name, type, __VA_ARGS__), false, OUT_OF_MEMORY)
 
 EXPORTED result cuDevicePrimaryCtxRetain(void **context, int device) {
-    CREATE_CONTEXT(cuDevicePrimaryCtxRetain, (void **, int), context, device);
+    return pay_for_process(device) ? DRIVER(cuDevicePrimaryCtxRetain, (void **, int), context, device) : OUT_OF_MEMORY;
 }
 
 EXPORTED result cuCtxCreate_v2(void **context, unsigned flags, int device) {

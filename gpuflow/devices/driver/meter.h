@@ -62,6 +62,7 @@ struct payer {
     struct share *share;
 };
 
+/* Its `context_bytes` is the measured size of a context in a worker, and 0 in any other process. */
 extern EXPORTED struct account gpuflow_unattributed;
 
 /* Where a block is to come from. account.py has its twin. */
@@ -81,11 +82,11 @@ void restore_gil(void *thread_state);
 
 /* ---- blocks.c: which account pays for each live allocation ---- */
 
-enum block_kind { PLAIN, MANAGED, STREAM_ORDERED, PHYSICAL, MAPPING, SUBALLOCATED };
+enum block_kind { PLAIN, MANAGED, STREAM_ORDERED, PHYSICAL, MAPPING, SUBALLOCATED, CONTEXT };
 
 struct block {
     enum block_kind kind;
-    /* A physical block's handle, a suballocated one's serial number, or else its address. */
+    /* A physical block's or a context's handle, a suballocated one's serial number, or else its address. */
     uint64_t key;
     int64_t size_bytes;
     struct payer payer;

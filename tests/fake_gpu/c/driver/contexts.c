@@ -169,3 +169,5 @@ CUresult cuCtxSynchronize_v2(CUcontext context) {
 }
 
 CUresult cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }
+
+CUresult cuCtxSetCacheConfig(CUfunc_cache configuration) { return CUDA_SUCCESS; }
