@@ -3,11 +3,14 @@
 import asyncio
 import math
 import pickle
+import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import Any
 
+import dask.config
 from distributed import Client, Scheduler, Worker, WorkerPlugin, active_memory_manager
 from distributed.core import Status
 from tornado import web
@@ -52,6 +55,8 @@ _STATE = (
 _STEALING = ("steal_time_ratio(ts)", "key_stealable", "remove_key_from_stealable")
 _MODULE_NAMES = ("distributed.active_memory_manager:RetireWorker", "distributed.shuffle._core:ShuffleSpec(disk)")
 _USUAL_BATCH_S = 0.005
+#: Dask keeps the last 1,000 batches to each worker, with their tasks. Short tasks go out in far larger batches here.
+_LOGGED_BATCHES = 50
 _POLL_S = 0.05
 #: Dask would try for ever to move a result that cannot be serialised, and retire no other worker meanwhile.
 _MOVING_TIMEOUT_S = 120.0
@@ -147,7 +152,9 @@ class SchedulerGate:
                 stealing.remove_key_from_stealable(ts)
 
     def shorten_batch_interval(self, address: str) -> None:
-        self._scheduler.stream_comms[address].interval = BATCH_S
+        stream = self._scheduler.stream_comms[address]
+        stream.interval = BATCH_S
+        _limit_message_log(stream, _LOGGED_BATCHES)
 
     def adopt_waiting(self) -> None:
         """Pass the tasks that were ready before the gate through it."""
@@ -157,6 +164,7 @@ class SchedulerGate:
         self._undo.close()
         for stream in self._scheduler.stream_comms.values():
             stream.interval = _USUAL_BATCH_S
+            _limit_message_log(stream, sys.maxsize)
         if self._scheduler.status.name == "running":
             self._redo(self._scheduler.unrunnable)
 
@@ -234,6 +242,12 @@ class SchedulerGate:
             del scheduler.unrunnable[ts]
             scheduler.unrunnable[ts] = math.nextafter(now_s, math.inf)
         self._unplaceable = unplaceable
+
+
+def _limit_message_log(stream: Any, most_count: int) -> None:
+    usual_count = dask.config.get("distributed.admin.low-level-log-length", None)
+    if usual_count is not None and hasattr(stream, "recent_message_log"):
+        stream.recent_message_log = deque(stream.recent_message_log, min(usual_count, most_count))
 
 
 @lru_cache(maxsize=64)
