@@ -71,6 +71,35 @@ def test_in_other_processes_a_write_into_its_memory_is_an_error(tmp_path):
     assert rows(tmp_path / "gpuflow-store", function="fill", status="error")
 
 
+CACHING = """
+import functools, uuid, dask
+
+@functools.cache
+def load(name):
+    return uuid.uuid4().hex, FACTOR
+
+@functools.lru_cache(maxsize=8)
+def factorial(n):
+    return n * factorial(n - 1) if n else 1
+
+def use(name, _):
+    return load(name)
+
+FACTOR = 2
+first, again = (dask.delayed(use)("a", n).compute() for n in range(2))
+FACTOR = 3
+print(first == again == dask.delayed(load)("a").compute(), first[1], dask.delayed(use)("b", 0).compute()[1])
+print(dask.delayed(factorial)(5).compute())
+"""
+
+
+def test_in_other_processes_a_cached_function_keeps_its_cache_from_task_to_task(tmp_path):
+    (tmp_path / "script.py").write_text(CACHING)
+    done = gpuflow_command(*RUN, "--devices", "1", "--quiet", "script.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "True 2 3\n120\n"), done.stderr
+    assert {row["function"] for row in rows(tmp_path / "gpuflow-store")} == {"use", "load", "factorial"}
+
+
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     value: object

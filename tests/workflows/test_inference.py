@@ -42,7 +42,7 @@ def test_a_users_own_model_and_images(tmp_path):
     (tmp_path / "images" / "._c.jpg").write_text("not an image")
 
     script = [ROOT / "workflows" / "inference.py", "images", "--model", "model", "--batch", 2, "-o", "classes.csv"]
-    done = gpuflow_command("run", "--backend", "host", *script, cwd=tmp_path)
+    done = gpuflow_command("run", "--backend", "host", "--devices", 1, *script, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     table = list(csv.DictReader((tmp_path / "classes.csv").read_text().splitlines()))
     assert [row["image"] for row in table] == list(modes) and {row["class"] for row in table} <= {"0", "1", "2"}

@@ -8,6 +8,7 @@ from dask import _task_spec
 from distributed import Client
 
 from gpuflow.cluster.compat.by_reference import MaterializedGraph, tasks_of
+from gpuflow.cluster.compat.cached import send_cached_functions_by_value
 from gpuflow.cluster.mutation import Fingerprint, ScriptObjects
 from gpuflow.errors import ClusterError
 
@@ -22,6 +23,7 @@ class CheckingClient(Client):
     """A task that changes one of the script's objects fails, since the script would never see the change."""
 
     def _graph_to_futures(self, expr: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        send_cached_functions_by_value()
         if sys._getframe(1).f_code.co_name not in ("submit", "map"):  # whoever calls those expects copies
             expr = _checked(expr, list(keys), ScriptObjects(sys._getframe()))
         try:
