@@ -1,7 +1,7 @@
 """Sending a script's `functools.cache` functions to workers that have not imported the script.
 
-Pickle sends them by name, which such a worker cannot look up. They go by value instead, and a worker keeps one cache for
-each, so that a model which a task loads is there for the next.
+Pickle sends them by name, which such a worker cannot look up. They go by value instead, and a worker keeps one cache
+for each, so that a model which a task loads is there for the next.
 """
 
 import copyreg
