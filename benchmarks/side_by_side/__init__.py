@@ -15,8 +15,7 @@ Policies
 
 On the host
 - The capacity is 1.5 times the peak with one task at a time. The cases in `cases.UNLIMITED_ON_HOST` have none.
-- Peak memory is the rise in the worker's resident memory, from the kernel's high-water mark. That includes memory
-  outside NumPy's arrays, such as the copy that LAPACK makes of each block in `svd`, so gpuflow too can fail by it.
+- Peak memory is the rise in the worker's resident memory, from the kernel's high-water mark.
 - A run fails on an error, a failed check, or a peak over 1.1 times the capacity.
 - There are 5 rounds.
 
@@ -26,7 +25,7 @@ On a GPU
 - A run fails on an error or a failed check.
 - There are 3 rounds, or as many as fit in 140 s.
 
-A policy that fails in any round is not counted as a rival. Times leave out starting the clusters, and attaching and
-detaching gpuflow. Dask's profiler and GIL monitor are off under every policy, so that the clusters which wait their
-turn stay idle.
+A policy that fails once is no rival, and sits out the later rounds. A ratio is the median of those of each round.
+Times leave out starting the clusters, and attaching and detaching gpuflow. Dask's profiler and GIL monitor are off
+under every policy, so that the clusters which wait their turn stay idle.
 """

@@ -14,7 +14,7 @@ from dask.optimization import cull
 
 from gpuflow import array_module
 
-_PRODUCTS, _LINKS = 8, 24
+_PRODUCTS, _LINKS = 32, 96
 
 
 class Graph(NamedTuple):

@@ -88,7 +88,8 @@ def contest(
     for index in range(repeats):
         started_s = time.monotonic()
         for policy in random.Random(index).sample(list(policies), len(policies)):
-            result.outcomes[policy].append(judge(policies[policy](), capacity_bytes))
+            if policy in (ALONE, COLD, WARM, PROCESSES) or not result.failures(policy):
+                result.outcomes[policy].append(judge(policies[policy](), capacity_bytes))
         if 2 * time.monotonic() - started_s > deadline:
             break
     return result

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from benchmarks.harness import median_ratio
 from benchmarks.side_by_side.contest import ALONE, DECLARED, PROCESSES, WARM, Result
 from gpuflow.units import UNKNOWN, format_energy, format_size
 
@@ -39,10 +40,11 @@ def _makespans(result: Result) -> list[str]:
 
 def _ratio(result: Result, other: str | None) -> str:
     """gpuflow's time in threads, and then in processes where those were run."""
-    if not (theirs_s := other and result.median(other)):
+    if other is None:
         return UNKNOWN
+    times_s = {policy: [run.makespan_s for run in runs] for policy, runs in result.outcomes.items()}
     return ", ".join(
-        f"{(result.median(ours) or 0.0) / theirs_s:.2f}" + (" (failed)" if result.failures(ours) else "")
+        f"{median_ratio(times_s[ours], times_s[other]):.2f}" + (" (failed)" if result.failures(ours) else "")
         for ours in (WARM, PROCESSES)
         if ours in result.outcomes
     )
