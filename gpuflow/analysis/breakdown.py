@@ -1,8 +1,8 @@
 """Where a run's wall time went.
 
 Each moment is divided equally among the attempts that ran then, and each attempt's share by what it did. A moment in
-which none ran goes to those that waited, by their reasons, and one without either goes to the script. So the parts
-add up to the whole.
+which none ran goes to the next to start, by its reason to wait, and one in which none waited goes to the script. So
+the parts add up to the whole.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.analysis.attempts import Attempts
-from gpuflow.analysis.columns import Floats, Mask, total
+from gpuflow.analysis.columns import Floats, Mask, lowest, total
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.analysis.sheets import Sheet
 from gpuflow.analysis.timeline import Timeline
@@ -139,7 +139,10 @@ def _while_waiting(attempts: Attempts, spans_s: Floats) -> Iterator[tuple[str, F
     for name, reasons in _WAIT_REASONS.items():
         yield name, (piece_s := spans_s * attempts.wait_reason.is_in(*reasons))
         spans_s = spans_s - piece_s
-    yield "scheduling", spans_s
+    # A worker imports a task's libraries as it receives the task, which takes seconds for PyTorch.
+    is_first = (attempts.started_at == lowest(attempts.started_at)) & attempts.wait_reason.is_in(None)
+    yield "start_up", spans_s * is_first
+    yield "scheduling", spans_s * ~is_first
 
 
 def _unrecorded(run: RecordedRun) -> set[str]:

@@ -64,9 +64,16 @@ class Timeline:
         return self._shares(self._started, self._ended, self._steps_s / np.maximum(self._running, 1))
 
     def shares_of_waiting(self) -> tuple[Floats, Floats]:
-        """How long each attempt waited, and its share of the moments in which none ran."""
-        idle_s = self._steps_s * (self._running == 0)
-        return self._shares(self._ready, self._started, idle_s / np.maximum(self._waiting, 1))
+        """How long each attempt waited, and its share of the moments in which none ran.
+
+        Such a moment is that of the next to start, which the others wait behind. Until it is ready, they divide it.
+        """
+        idle_s, steps = self._steps_s * (self._running == 0), np.arange(len(self._steps_s))
+        order = np.argsort(self._started, kind="stable")
+        nexts = order.take(np.searchsorted(self._started[order], steps, side="right"), mode="clip")
+        own_s = idle_s * ((self._ready[nexts] <= steps) & (steps < self._started[nexts]))
+        spans_s, divided_s = self._shares(self._ready, self._started, (idle_s - own_s) / np.maximum(self._waiting, 1))
+        return spans_s, divided_s + np.bincount(nexts, own_s, len(order))
 
     def _shares(self, firsts: Positions, lasts: Positions, each_s: Floats) -> tuple[Floats, Floats]:
         summed_s = self._summed(each_s)

@@ -38,6 +38,13 @@ def test_the_parts_add_up_to_the_wall_time(tmp_path):
     assert "For 5 s, tasks were ready but waited for memory." in found.sentences
 
 
+def test_the_time_that_a_worker_takes_to_import_the_first_task_is_start_up(tmp_path):
+    behind = [attempt(str(n), start=n, end=n + 1, ready_at=0, wait_reason="memory") for n in range(7, 10)]
+    write_run(tmp_path, "run", [attempt("first", start=6, end=7, ready_at=0), *behind], events=[joined(0)])
+    wall_s, _ = parts_of(tmp_path)
+    assert (wall_s["start_up"], wall_s["computing"], wall_s["memory"], wall_s["scheduling"]) == (6, 4, 0, 0)
+
+
 def test_show_tells_of_a_lack_of_cores(tmp_path):
     attempts = [attempt(str(n), end=10, extra={"cpu_s": 1.0, "cpu_wait_s": 9.0}) for n in range(8)]
     write_run(tmp_path, "run", attempts, devices=[device(extra={"node_cores": 1, "node_ram_bytes": 10**12})])

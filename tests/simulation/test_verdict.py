@@ -52,6 +52,13 @@ def test_tasks_that_wait_gain_by_their_number_and_threads_would_overfill(tmp_pat
 
 
 @SIZES
+def test_stock_dask_too_waits_while_its_worker_imports_the_first_task(tmp_path, groups):
+    rows = waves([1] * 2 * groups, lambda _: 1, computing, start=groups)
+    rows = [row | {"ready_at": 0, "wait_reason": "memory" if index else None} for index, row in enumerate(rows)]
+    assert judged(tmp_path, rows).one_per_device.speed_up == pytest.approx(1, rel=0.03)
+
+
+@SIZES
 @pytest.mark.parametrize("width", [2, 8])
 def test_tasks_that_compute_gain_by_the_cores_alone(tmp_path, groups, width):
     found = judged(tmp_path, waves([width] * groups, lambda width: width / 2, computing))
