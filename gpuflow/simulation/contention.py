@@ -4,6 +4,7 @@ Two things are told apart. A lack of cores is measured, since the kernel counts 
 (the GIL, memory bandwidth, a GPU's own cores) is a power of the concurrency, fitted to the kind's recent attempts.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -27,6 +28,9 @@ _BRIEF_S = 0.005
 #: Where threads wait this share of the time that they compute, the cores that they got are all that there were.
 _CROWDED_SHARE = 0.25
 _BISECTIONS = 12
+#: A run of many kinds has about as many mixes of them as it has attempts.
+_MIXES_KEPT = 4096
+_ROUGH = "The records do not show how these tasks slow each other down, so the estimate is rough."
 
 
 class _Kind(NamedTuple):
@@ -47,13 +51,15 @@ class Contention:
         history = recent_attempts(run.store, per_kind=_ROWS_PER_KIND, ignore_runs=_ignored(run))
         self._kinds: dict[str, _Kind] = {}
         self._cores = _cores_per_device(run, concurrency)
-        self._stretches: dict[frozenset[tuple[str, int]], float] = {}
+        self._stretch_of = functools.lru_cache(_MIXES_KEPT)(self._stretch)
         #: By attempt, its run time with the device to itself.
         self.alone_s: Floats = np.zeros(len(attempts))
         unsettled_s = 0.0
         for rank, (kind, rows) in enumerate(groups):
             backend, is_timed = attempts.backend.at(rows[0]) or "", attempts.cpu_s[rows] > 0
             guess = _first_guess(backend, float(durations_s[rows].mean()), has_cpu_time=bool(is_timed.any()))
+            if np.isnan(attempts.concurrency[rows]).all():  # as in a trace, whose times include any slowing already
+                guess = 0.0
             past = history.rows(backend, kind or "") if rank < _MOST_KINDS else []
             exponent, error = _fit(past, _unqueued_s, guess)
             if len(timed := rows[is_timed]) and (typical := concurrency[timed].mean()) > 1:
@@ -65,25 +71,23 @@ class Contention:
             self._kinds[kind or ""] = _Kind(exponent, min(float(cpu_share), 1.0))
             if error > _SPREAD and len(rows) > 1:
                 unsettled_s += durations_s[rows].sum()
-        #: Of all task time, the share in kinds whose records do not show how they slow each other.
-        self.guessed_share = float(unsettled_s / (durations_s.sum() or 1.0))
+        is_rough = unsettled_s > durations_s.sum() / 2
+        self.caveats = [_ROUGH] if is_rough else []
 
     def slowdown(self, kind: str, running: Mapping[str, int]) -> float:
         """A workload's `Slowdown`."""
-        if (stretch := self._stretches.get(mix := frozenset(running.items()))) is None:
-            stretch = self._stretches[mix] = self._stretch(running)
-        return self._slowdown(kind, sum(running.values()), stretch)
+        return self._slowdown(kind, sum(running.values()), self._stretch_of(frozenset(running.items())))
 
     def _slowdown(self, kind: str, count: int, stretch: float) -> float:
         exponent, cpu_share = self._kinds[kind]
         return float(count**exponent + cpu_share * (stretch - 1))
 
-    def _stretch(self, running: Mapping[str, int]) -> float:
+    def _stretch(self, mix: frozenset[tuple[str, int]]) -> float:
         """How much longer processor time takes, so that these tasks together use no more cores than there are."""
-        count = sum(running.values())
+        count = sum(n for _, n in mix)
 
         def cores_used(stretch: float) -> float:
-            return sum(n * self._kinds[k].cpu_share / self._slowdown(k, count, stretch) for k, n in running.items())
+            return sum(n * self._kinds[k].cpu_share / self._slowdown(k, count, stretch) for k, n in mix)
 
         if cores_used(1.0) <= self._cores:
             return 1.0

@@ -33,59 +33,45 @@ class Miniature:
     least_s: float
     #: What the workload leaves out, and any policy pays: Dask's own delays, and the script's pauses after merging.
     pauses_s: float
+    caveats: list[str]
     #: The run's seconds in one of the workload's.
     time_scale: float = 1.0
 
 
-def miniature(run: RecordedRun, contention: Contention) -> Miniature | None:
+def miniature(run: RecordedRun) -> Miniature | None:
     """None if the run lacks devices or times."""
     first_s, last_s = lowest(run.attempts.ready_at), highest(run.attempts.ended_at)
     if first_s is None or last_s is None or last_s <= first_s:
         return None
     count = min(max(int(_WORKS_PER_S * (last_s - first_s)), _LEAST_WORKS), MOST_WORKS)
-    if len(run.attempts) <= count:
-        model = _task_by_task(run, contention, last_s - first_s)
-    else:
-        model = _merged(run, contention, first_s, last_s, count)
+    model = _task_by_task(run, last_s - first_s) if len(run.attempts) <= count else _merged(run, first_s, last_s, count)
     return _sped_up(model) if model and model.machines else None
 
 
 def _sped_up(model: Miniature) -> Miniature:
     scale, workload = max(model.measured_s / _LONGEST_S, 1.0), model.workload
     for work in workload.works:
-        _stretch(work, 1 / scale)
+        work.duration_s /= scale
+        work.usage = [(at_s / scale, size_bytes) for at_s, size_bytes in work.usage]
         work.submitted_s /= scale
     phases = [Phase(phase.works, phase.pause_s / scale) for phase in workload.phases]
     workload = dataclasses.replace(workload, phases=phases, trip_s=workload.trip_s / scale)
     return dataclasses.replace(model, workload=workload, time_scale=scale)
 
 
-def _stretch(work: Work, factor: float) -> None:
-    work.duration_s *= factor
-    work.usage = [(at_s * factor, size_bytes) for at_s, size_bytes in work.usage]
-
-
-def _task_by_task(run: RecordedRun, contention: Contention, measured_s: float) -> Miniature | None:
+def _task_by_task(run: RecordedRun, measured_s: float) -> Miniature | None:
     recording = load_recording(run.store, run.run_id)
     if recording.makespan_s is None:
         return None
-    # A start and a run time tell an attempt from any other that would take a different time alone.
-    attempts = run.attempts
-    alone_s = dict(zip(zip(attempts.started_at, attempts.duration_s, strict=True), contention.alone_s, strict=True))
-    for work in recording.workload.works:
-        row = recording.rows[work.rank]
-        if work.devices != 0 and work.duration_s:
-            _stretch(
-                work, float(alone_s.get((row["started_at"], row["duration_s"]), work.duration_s)) / work.duration_s
-            )
-    workload = dataclasses.replace(recording.workload, slowdown=contention.slowdown, trip_s=_OVERHEAD_S)
-    least_s = len(attempts) * _OVERHEAD_S / max(len(recording.machines), 1)
-    return Miniature(workload, recording.machines, measured_s, least_s, _dasks_own_s(run, Timeline(run)))
+    workload = dataclasses.replace(recording.workload, trip_s=_OVERHEAD_S)
+    least_s = len(run.attempts) * _OVERHEAD_S / max(len(recording.machines), 1)
+    pauses_s = _dasks_own_s(run, Timeline(run))
+    return Miniature(workload, recording.machines, measured_s, least_s, pauses_s, recording.contention.caveats)
 
 
-def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: float, count: int) -> Miniature | None:
+def _merged(run: RecordedRun, first_s: float, last_s: float, count: int) -> Miniature | None:
     """The task time is cut into equal slices, in order of readiness. The attempt in a slice's middle stands for it."""
-    attempts, timeline = run.attempts, Timeline(run)
+    attempts, timeline, contention = run.attempts, Timeline(run), Contention(run)
     devices = [device for device in run.devices.values() if device["capacity_bytes"]]
     if not devices:
         return None
@@ -116,7 +102,8 @@ def _merged(run: RecordedRun, contention: Contention, first_s: float, last_s: fl
     ]
     pauses_s = timeline.empty_s(last_s) - timeline.empty_s(first_s) + _dasks_own_s(run, timeline)
     workload = Workload([Phase(works)], contention.slowdown, trip_s=0.0)
-    return Miniature(workload, machines, last_s - first_s, len(attempts) * _OVERHEAD_S / len(devices), pauses_s)
+    least_s = len(attempts) * _OVERHEAD_S / len(devices)
+    return Miniature(workload, machines, last_s - first_s, least_s, pauses_s, contention.caveats)
 
 
 def _dasks_own_s(run: RecordedRun, timeline: Timeline) -> float:

@@ -2,19 +2,19 @@
 
 import math
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from gpuflow.analysis.columns import floats
+from gpuflow.analysis.columns import Floats, floats
 from gpuflow.analysis.leftovers import leftovers
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.errors import InputError
-from gpuflow.models.interference import concurrency_exponent, is_measurable
 from gpuflow.records import Row, json_object, known_members
+from gpuflow.simulation.contention import Contention
 from gpuflow.simulation.workload import Machine, Phase, Work, Workload
 from gpuflow.store.layout import StorePath
 
@@ -22,7 +22,7 @@ from gpuflow.store.layout import StorePath
 MOST_ATTEMPTS = 1_000_000
 _COLUMNS = [
     *("attempt_id", "key", "kind", "kind_version", "worker", "device_id", "backend", "features", "dependencies"),
-    *("status", "output_bytes", "ready_at", "started_at", "ended_at", "duration_s", "wait_reason", "concurrency"),
+    *("status", "output_bytes", "ready_at", "started_at", "ended_at", "duration_s", "wait_reason"),
     *("peak_bytes", "host_peak_bytes", "usage", "extra"),
 ]
 #: Restarted and lost attempts are left out: the simulation makes restarts of its own.
@@ -34,10 +34,6 @@ _LEAST_DIP_SHARE = 0.02
 _LATE_S = 0.25
 #: One that started sooner than this after another's end was already queued on its worker.
 _HANDOVER_S = 0.001
-#: How far a kind's exponent of slowdown is thought to lie from the run's as a whole, and that from zero.
-_KIND_SPREAD, _RUN_SPREAD = 0.3, 0.5
-#: A kind's attempts are thinned to about this many, which bounds the time of its fit.
-_ROWS_FOR_EXPONENT = 1000
 #: Where the records do not say: what `gpuflow run` gives a device.
 DEFAULT_THREADS = 8
 
@@ -55,48 +51,43 @@ class RecordedWorkload:
     rows: list[Row]
     #: From the first task being ready to the last one's end.
     makespan_s: float | None
-    #: By kind, the power of the concurrency by which its run time grows.
-    exponents: Mapping[str, float]
+    contention: Contention
     caveats: list[str]
 
 
 def load_recording(store: StorePath, run_id: str) -> RecordedWorkload:
-    run = RecordedRun(store, run_id)
+    run = RecordedRun(store, run_id, also=_COLUMNS)
     if (count := len(run.read("attempts", ["run_id"]))) > MOST_ATTEMPTS:
         raise InputError(f"run {run_id} has {count:,} attempts; at most {MOST_ATTEMPTS:,} can be simulated")
-    attempts = list(_rows(run.read("attempts", _COLUMNS)))
+    contention = Contention(run)
+    attempts = list(_rows(run.attempts.table.select(_COLUMNS), contention.alone_s))
     rows = [row for row in attempts if row["status"] in _REPLAYED and row["duration_s"] is not None]
     if not rows:
         raise InputError(f"run {run_id} has no finished attempt with a run time, so there is nothing to simulate")
     rows = _in_order_of_start(rows)
     machines = _machines(run)
-    exponents, is_slowdown_known = _exponents(rows)
-    works = _works(rows, exponents, {machine.name: machine.model for machine in machines})
+    works = _works(rows, {machine.name: machine.model for machine in machines})
     for leftover in leftovers(run):
         if leftover.attempt_id in works:
             works[leftover.attempt_id].kept_bytes = leftover.size_bytes
 
-    def slowdown(kind: str, running: Mapping[str, int]) -> float:
-        return float(sum(running.values()) ** exponents[kind])
-
-    caveats = []
-    if not is_slowdown_known:
-        caveats.append("The run does not show how its tasks slow each other down, so sharing may look too good.")
+    caveats = list(contention.caveats)
     if count := sum(row["peak_bytes"] is None for row in rows):
         caveats.append(f"Tasks without a measured peak count as needing no memory: {count:,}.")
     if keys := {row["key"] for row in attempts}.difference(row["key"] for row in rows):
         caveats.append(f"Tasks that never ran to an end, or have no run time, are left out: {len(keys):,}.")
     is_timed = all(row["ready_at"] is not None and row["ended_at"] is not None for row in rows)
     phases = _phases(rows, works) if is_timed else [Phase(list(works.values()))]
-    workload = Workload(phases, slowdown, _trip_s(rows) if is_timed else Workload.trip_s)
+    workload = Workload(phases, contention.slowdown, _trip_s(rows) if is_timed else Workload.trip_s)
     makespan_s = max(row["ended_at"] for row in rows) - min(row["ready_at"] for row in rows) if is_timed else None
     if count := sum(work.submitted_s > max(1.0, 0.1 * (makespan_s or 0.0)) for work in works.values()):
         caveats.append(f"Tasks that were submitted in mid-run come no sooner on faster hardware: {count:,}.")
     backend = machines[0].backend if machines else Counter(row["backend"] for row in rows).most_common(1)[0][0]
-    return RecordedWorkload(run_id, workload, machines, backend or "host", rows, makespan_s, exponents, caveats)
+    return RecordedWorkload(run_id, workload, machines, backend or "host", rows, makespan_s, contention, caveats)
 
 
-def _rows(table: pa.Table) -> Iterator[Row]:
+def _rows(table: pa.Table, alone_s: Floats) -> Iterator[Row]:
+    table = table.append_column("alone_s", pa.array(alone_s))
     for name in ("ready_at", "started_at", "ended_at"):
         table = table.set_column(table.column_names.index(name), name, pa.array(floats(table[name]), from_pandas=True))
     for batch in table.to_batches(4096):
@@ -171,28 +162,15 @@ def _most_threads(events: Sequence[Row]) -> int:
     return most
 
 
-def _exponents(rows: list[Row]) -> tuple[dict[str, float], bool]:
-    """Each kind's own evidence, drawn towards that of the whole run. Also says whether the run has any."""
-    by_kind: dict[str, list[Row]] = defaultdict(list)
-    for row in filter(is_measurable, rows):
-        by_kind[row["kind"]].append(row)
-    found = {kind: concurrency_exponent(some[:: 1 + len(some) // _ROWS_FOR_EXPONENT]) for kind, some in by_kind.items()}
-    values, errors = np.array(list(found.values())).reshape(-1, 2).T
-    precisions = 1 / (errors**2 + _KIND_SPREAD**2)
-    overall = float(values @ precisions / (precisions.sum() + _RUN_SPREAD**-2))
-    exponents = dict.fromkeys((row["kind"] for row in rows), overall)
-    for kind, (value, error) in found.items():
-        exponents[kind] += (value - overall) * _KIND_SPREAD**2 / (_KIND_SPREAD**2 + error**2)
-    return {kind: max(0.0, min(value, 2.0)) for kind, value in exponents.items()}, bool((errors < _KIND_SPREAD).any())
-
-
-def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str, str | None]) -> dict[str, Work]:
+def _works(rows: list[Row], models: Mapping[str, str | None]) -> dict[str, Work]:
     """By attempt, in the order in which they started, which stands in for Dask's priorities."""
     works: dict[str, Work] = {}
     names: Counter[str] = Counter()
     for row in rows:
-        extra, slowdown = row["extra"], max(row["concurrency"] or 1.0, 1.0) ** exponents[row["kind"]]
-        takes_no_device = bool(models) and row["device_id"] is None
+        extra, takes_no_device = row["extra"], bool(models) and row["device_id"] is None
+        # Only a device's tasks slow each other in a simulation, so any other keeps the time that it took.
+        duration_s = row["duration_s" if takes_no_device else "alone_s"]
+        scale = duration_s / (row["duration_s"] or 1.0)
         names[row["key"]] += 1
         ram_bytes = row["peak_bytes" if takes_no_device else "host_peak_bytes"] or 0
         inputs = [works[source] for source in dict.fromkeys(row["dependencies"] or ()) if source in works]
@@ -201,8 +179,8 @@ def _works(rows: list[Row], exponents: Mapping[str, float], models: Mapping[str,
         works[row["attempt_id"]] = Work(
             row["key"] if names[row["key"]] == 1 else f"{row['key']} ({names[row['key']]})",
             row["kind"],
-            row["duration_s"] / slowdown,
-            [(0.0, 0)] if takes_no_device else [(at_s / slowdown, size) for at_s, size in row["usage"]],
+            duration_s,
+            [(0.0, 0)] if takes_no_device else [(at_s * scale, size) for at_s, size in row["usage"]],
             row["features"],
             row["kind_version"],
             inputs,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from gpuflow.errors import InputError
@@ -12,7 +12,7 @@ from gpuflow.records import Row, json_object
 from gpuflow.simulation.predictors import Exact, Informed, Learned, Unmetered
 from gpuflow.simulation.recording import DEFAULT_THREADS, load_recording
 from gpuflow.simulation.simulator import Simulator
-from gpuflow.simulation.workload import Machine, Result, Work
+from gpuflow.simulation.workload import Machine, Result, Work, Workload
 from gpuflow.store import read, recent_attempts, resolve_run
 from gpuflow.store.layout import StorePath
 
@@ -44,7 +44,8 @@ class Replay:
         self._store = store
         self.recording = recording = load_recording(store, resolve_run(store, run))
         self._catalogue = Catalogue(read(store, "events").to_pylist())
-        self.machines = self._machines(changes or Changes())
+        changes = changes or Changes()
+        self.machines, self._workload = self._machines(changes), _on_slices(recording.workload, changes.slices)
         recorded_model = recording.machines[0].model if recording.machines else None
         self._transfer_s = corrected_network(
             self._catalogue.hardware(recording.backend, recorded_model), recording.rows
@@ -69,7 +70,7 @@ class Replay:
             # On a GPU, placement would run each kind's first task alone.
             machines = [dataclasses.replace(machine, backend="host") for machine in machines]
         policy = Policy(settings.get("probe_patience_s", 1.0), learn_sharing=settings.get("sharing") != "memory")
-        return Simulator(self.recording.workload, machines, predictor, policy).run()
+        return Simulator(self._workload, machines, predictor, policy).run()
 
     def _history(self, *, with_this_run: bool) -> Iterator[tuple[Hardware, Row]]:
         """As if measured on the simulated hardware, if that is all of one model."""
@@ -79,8 +80,9 @@ class Replay:
             return
         ignored = [*self._later_runs, *settings.get("ignore_runs", ()), *([] if with_this_run else [recording.run_id])]
         history = recent_attempts(self._store, ignore_runs=ignored)
+        kinds = dict.fromkeys(row["kind"] for row in recording.rows)
         for backend, model in dict(sorted(hardware, key=str)).items():
-            for kind in recording.exponents:
+            for kind in kinds:
                 for row in history.rows(backend, kind):
                     yield (backend, model), {**row, "kind": kind}
 
@@ -115,7 +117,7 @@ class Replay:
     def _time_factor(self, machine: Machine, changes: Changes) -> Callable[[Work], float] | None:
         recording, catalogue = self.recording, self._catalogue
         origins = {each.model: catalogue.hardware(each.backend, each.model) for each in recording.machines or [machine]}
-        if changes.like is None and changes.slices == 1 and len(origins) == 1:
+        if changes.like is None and len(origins) == 1:
             return None
         target = catalogue.named(changes.like) if changes.like else origins[machine.model]
 
@@ -123,8 +125,16 @@ class Replay:
             if work.devices == 0:
                 return 1.0
             traffic_bytes = work.peak_bytes + sum(source.output_bytes for source in work.inputs)
-            ratio = target.compute_s(traffic_bytes) / origins.get(work.model, target).compute_s(traffic_bytes)
-            # A slice runs a task as the whole device would with one such task on each of its slices.
-            return float(ratio * changes.slices ** min(recording.exponents[work.kind], 1.0))
+            return float(target.compute_s(traffic_bytes) / origins.get(work.model, target).compute_s(traffic_bytes))
 
         return time_factor
+
+
+def _on_slices(workload: Workload, slices: int) -> Workload:
+    """A slice runs its tasks as the whole device would with the same on each slice, and has at least its share."""
+
+    def slowdown(kind: str, running: Mapping[str, int]) -> float:
+        on_all = {each: count * slices for each, count in running.items()}
+        return min(workload.slowdown(kind, on_all), slices * workload.slowdown(kind, running))
+
+    return workload if slices == 1 else dataclasses.replace(workload, slowdown=slowdown)

@@ -1,12 +1,10 @@
 """Did gpuflow help? A run's measured time, against the simulated time of its tasks on stock Dask."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuflow.analysis.loader import RecordedRun
 from gpuflow.errors import GpuflowError
-from gpuflow.simulation.contention import Contention
 from gpuflow.simulation.miniature import Miniature, miniature
 from gpuflow.simulation.predictors import Unmetered
 from gpuflow.simulation.simulator import Simulator
@@ -55,9 +53,8 @@ def verdict_on(run: RecordedRun) -> Verdict | None:
     """For a caller that has loaded the run already."""
     if not run.info.was_placed or run.info.state == "running" or not run.attempts.status.is_in("ok").any():
         return None
-    contention = Contention(run)
     try:
-        if (model := miniature(run, contention)) is None:
+        if (model := miniature(run)) is None:
             return None
         alone, unmanaged = _simulate(model, threads=1), _simulate(model, threads=None)
     except GpuflowError:  # stock Dask could not have run these tasks
@@ -66,9 +63,10 @@ def verdict_on(run: RecordedRun) -> Verdict | None:
         f"The tasks took {format_seconds(model.measured_s)}. Simulated on stock Dask, they take "
         f"{format_seconds(alone.estimated_s)} with one task per device{_unmanaged_words(unmanaged, model)}."
     ]
-    return Verdict(
-        model.measured_s, alone, unmanaged, _headline(alone, unmanaged), details, [*_caveats(run, contention)]
-    )
+    caveats = list(model.caveats)
+    if not run.info.is_whole or run.attempts.has_failed.any():
+        caveats.append("The estimate covers only the work that was done before the run ended or its tasks failed.")
+    return Verdict(model.measured_s, alone, unmanaged, _headline(alone, unmanaged), details, caveats)
 
 
 def _simulate(model: Miniature, threads: int | None) -> Alternative:
@@ -109,10 +107,3 @@ def _unmanaged_words(unmanaged: Alternative, model: Miniature) -> str:
         needed, had = map(format_size, (unmanaged.peak_bytes, min(each.capacity_bytes for each in model.machines)))
         words += f" if the device had {'a little more than' if needed == had else needed + ' instead of'} {had}"
     return words
-
-
-def _caveats(run: RecordedRun, contention: Contention) -> Iterator[str]:
-    if contention.guessed_share > 0.5:
-        yield "The records do not show how these tasks slow each other down, so the estimate is rough."
-    if not run.info.is_whole or run.attempts.has_failed.any():
-        yield "The estimate covers only the work that was done before the run ended or its tasks failed."

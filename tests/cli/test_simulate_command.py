@@ -25,6 +25,7 @@ def attempt(number, start_s, duration_s=10.0, *, ready_s=0.0, **columns):
         "duration_s": duration_s,
         "peak_bytes": 60 * MB,
         "concurrency": 3.0,
+        "extra": {"cpu_s": 0.01},
         **{name: BEGAN + seconds for name, seconds in times.items()},
         "wait_reason": "memory" if start_s > ready_s else None,
         **columns,
@@ -43,7 +44,7 @@ def write(store, attempts, *, has_devices=True):
 
 @pytest.fixture
 def recorded(tmp_path):
-    """Twelve tasks of 60 MB and 10 s, three at a time."""
+    """Twelve tasks of 60 MB that sleep for 10 s, three at a time."""
     return write(tmp_path, [attempt(number, 10 * (number // 3)) for number in range(12)])
 
 
@@ -96,8 +97,8 @@ def test_a_card_that_is_too_small_says_so(recorded):
 
 
 def test_run_times_are_corrected_for_their_co_tenants(tmp_path):
-    alone = [attempt(number, number, 1.0, concurrency=1.0) for number in range(6)]
-    shared = [attempt(6 + number, 6 + 3 * (number // 3), 3.0) for number in range(12)]
+    alone = [attempt(number, number, 1.0, concurrency=1.0, extra={}) for number in range(6)]
+    shared = [attempt(6 + number, 6 + 3 * (number // 3), 3.0, extra={}) for number in range(12)]
     found = answer(write(tmp_path, alone + shared))
     assert found["one-per-device"]["makespan_s"] == pytest.approx(18, rel=0.1) and not found["caveats"]
 

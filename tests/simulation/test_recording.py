@@ -18,6 +18,18 @@ def test_a_trace_may_list_a_task_before_those_that_it_depends_on(tmp_path):
     assert makespan_s(tmp_path) == pytest.approx(30, rel=0.01)
 
 
+def test_a_trace_that_does_not_say_what_ran_together_keeps_its_times(tmp_path):
+    write_run(tmp_path, "r", [untimed(str(number)) for number in range(8)])
+    assert makespan_s(tmp_path) == pytest.approx(10, rel=0.01)
+    assert "slow each other down" in Replay(tmp_path, changes=Changes(capacity_bytes=MB)).recording.caveats[0]
+
+
+def test_a_task_without_a_device_keeps_its_wait_for_a_core(tmp_path):
+    program = attempt("a", end=10, device_id=None, extra={"cpu_s": 4.0, "cpu_wait_s": 6.0})
+    write_run(tmp_path, "r", [program], devices=[device()])
+    assert makespan_s(tmp_path) == pytest.approx(10, rel=0.01)
+
+
 def test_a_cycle_in_a_trace_is_cut(tmp_path):
     write_run(tmp_path, "r", [untimed("a", "b"), untimed("b", "a")])
     assert makespan_s(tmp_path) == pytest.approx(20, rel=0.01)

@@ -3,6 +3,7 @@
 import pytest
 
 from gpuflow.simulation.miniature import MOST_WORKS
+from gpuflow.simulation.scenarios import Changes, Replay
 from gpuflow.simulation.verdict import verdict
 from tests.analysis.stores import answer, attempt, device, words, write_run
 
@@ -65,6 +66,23 @@ def test_tasks_that_compute_gain_by_the_cores_alone(tmp_path, groups, width):
     assert found.one_per_device.speed_up == pytest.approx(2, rel=0.03)
     assert found.unmanaged.speed_up == pytest.approx(1, rel=0.03)
     assert "no gain over stock Dask with 8 threads" in found.headline
+
+
+@pytest.mark.parametrize("width", [1, 2, 8])
+def test_simulate_agrees_that_threads_beyond_the_cores_gain_nothing(tmp_path, width):
+    found = judged(tmp_path, waves([width] * (64 // width), lambda width: max(width / 2, 1), computing))
+    policies = answer(tmp_path, "simulate", "--policy", "one-per-device", "--policy", "threads")["policies"]
+    assert [each["makespan_s"] for each in policies] == pytest.approx([64, 32], rel=0.02)
+    assert [found.one_per_device.estimated_s, found.unmanaged.estimated_s] == pytest.approx([64, 32], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("changes", "makespan_s"),
+    [(Changes(threads=64), 32), (Changes(devices=4), 8), (Changes(slices=4), 32), (Changes(slices=4, threads=1), 32)],
+)
+def test_more_devices_bring_cores_and_more_threads_or_slices_bring_none(tmp_path, changes, makespan_s):
+    judged(tmp_path, waves([8] * 8, lambda _: 4, computing))
+    assert Replay(tmp_path, changes=changes).simulate("threads").makespan_s == pytest.approx(makespan_s, rel=0.02)
 
 
 def test_tasks_that_fill_a_gpu_gain_nothing_and_an_earlier_run_shows_it(tmp_path):
