@@ -158,7 +158,8 @@ def _unrecorded(run: RecordedRun) -> set[str]:
 def _largest_parts(parts: list[TimePart], whole_s: float) -> str:
     shares = sorted((((part.wall_s or 0) / whole_s, part.label) for part in parts), reverse=True)
     named = [f"{percent(share)} to {label}" for share, label in shares if share >= _NOTABLE_SHARE]
-    return f"Of {format_seconds(whole_s)} in all, {listed(named, len(named)).replace(' to ', ' went to ', 1)}."
+    spent = listed(named, len(named)).replace(" to ", " went to ", 1)
+    return f"Of {format_seconds(whole_s)} including start-up, {spent}."
 
 
 def _lack_of_cores(run: RecordedRun) -> Iterator[str]:

@@ -49,7 +49,7 @@ def test_show_tells_of_a_lack_of_cores(tmp_path):
     attempts = [attempt(str(n), end=10, extra={"cpu_s": 1.0, "cpu_wait_s": 9.0}) for n in range(8)]
     write_run(tmp_path, "run", attempts, devices=[device(extra={"node_cores": 1, "node_ram_bytes": 10**12})])
     shown = words(tmp_path, "show")
-    assert "Of 10 s in all, 90% went to waiting for a core" in shown
+    assert "Of 10 s including start-up, 90% went to waiting for a core" in shown
     assert "Running tasks spent 72 s of their 80 s waiting for a core, on a node with 1 core." in shown
 
 

@@ -41,7 +41,7 @@ def test_a_plain_script_gets_a_cluster_its_arguments_and_a_summary(script, tmp_p
     done = gpuflow_command(*OPTIONS, "--capacity", "50MB", path, "--store", "its own", cwd=tmp_path)
     assert done.stdout == "['--store', 'its own'] __main__ 10000000\n{'127.0.0.1'}\n", done.stderr
     assert done.returncode == 0 and "2 finished" in done.stderr and "Traceback" not in done.stderr
-    assert "\nEstimated speed: " in done.stderr and " in all, " in done.stderr
+    assert " including start-up, " in done.stderr and "could not estimate" not in done.stderr
     store = tmp_path / "gpuflow-store"
     assert rows(store, "events", event="launched")[0]["extra"]["script_s"] > 0
     assert rows(store, function="measure")[0]["peak_bytes"] == pytest.approx(5 * MB, rel=0.01)
