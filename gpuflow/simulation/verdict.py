@@ -13,6 +13,8 @@ from gpuflow.units import format_seconds, format_size
 
 #: The estimate is not trusted to tell a smaller difference from none.
 _MARGIN = 1.15
+#: Nor one of less time: a run's first tasks pay for imports and connections, which are not simulated.
+_RESOLUTION_S = 0.75
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Verdict:
 
 
 def verdict(store: StorePath, run_id: str) -> Verdict | None:
-    """None for a run that gpuflow did not place, that is still going, or in which no task finished."""
+    """None for a run that gpuflow did not place, that is still going, or that was too brief to say anything of."""
     return verdict_on(RecordedRun(store, run_id))
 
 
@@ -59,6 +61,8 @@ def verdict_on(run: RecordedRun) -> Verdict | None:
         alone, unmanaged = _simulate(model, threads=1), _simulate(model, threads=None)
     except GpuflowError:  # stock Dask could not have run these tasks
         return None
+    if (headline := _headline(alone, unmanaged, model.measured_s)) is None:
+        return None
     details = [
         f"The tasks took {format_seconds(model.measured_s)}. Simulated on stock Dask, they take "
         f"{format_seconds(alone.estimated_s)} with one task per device{_unmanaged_words(unmanaged, model)}."
@@ -66,7 +70,7 @@ def verdict_on(run: RecordedRun) -> Verdict | None:
     caveats = list(model.caveats)
     if not run.info.is_whole or run.attempts.has_failed.any():
         caveats.append("The estimate covers only the work that was done before the run ended or its tasks failed.")
-    return Verdict(model.measured_s, alone, unmanaged, _headline(alone, unmanaged), details, caveats)
+    return Verdict(model.measured_s, alone, unmanaged, headline, details, caveats)
 
 
 def _simulate(model: Miniature, threads: int | None) -> Alternative:
@@ -82,21 +86,28 @@ def _simulate(model: Miniature, threads: int | None) -> Alternative:
     )
 
 
-def _headline(alone: Alternative, unmanaged: Alternative) -> str:
-    claim = f"{_compared(alone.speed_up)} one task per device"
-    if alone.runs_out_of_memory:
-        claim += ", which would have run out of memory"
+def _headline(alone: Alternative, unmanaged: Alternative, measured_s: float) -> str | None:
+    claims, has_speed = [], False
+    if compared := _compared(alone, measured_s):
+        claims, has_speed = [f"{compared} one task per device"], True
+        if alone.runs_out_of_memory:
+            claims[0] += ", which would have run out of memory"
+    elif alone.runs_out_of_memory:
+        claims.append("one task per device would have run out of memory")
     if (threads := unmanaged.threads_per_device) > 1 and unmanaged.runs_out_of_memory:
-        claim += f"; stock Dask with {threads} threads would have run out of memory"
-    elif threads > 1:
-        claim += f"; {_compared(unmanaged.speed_up)} stock Dask with {threads} threads"
-    return f"Estimated speed: {claim}."
+        claims.append(f"stock Dask with {threads} threads would have run out of memory")
+    elif threads > 1 and (compared := _compared(unmanaged, measured_s)):
+        claims, has_speed = [*claims, f"{compared} stock Dask with {threads} threads"], True
+    return f"{'Estimated speed' if has_speed else 'Estimated'}: {'; '.join(claims)}." if claims else None
 
 
-def _compared(speed_up: float) -> str:
-    if speed_up >= _MARGIN:
-        return f"{speed_up:.1f} times as fast as"
-    return "no gain over" if speed_up > 1 / _MARGIN else f"{1 / speed_up:.1f} times as slow as"
+def _compared(other: Alternative, measured_s: float) -> str | None:
+    """None if fixed delays could explain the difference, and the run is so brief that they could also hide a gain."""
+    if max(abs(other.estimated_s - measured_s), (_MARGIN - 1) * measured_s) < _RESOLUTION_S:
+        return None
+    if other.speed_up >= _MARGIN:
+        return f"{other.speed_up:.1f} times as fast as"
+    return "no gain over" if other.speed_up > 1 / _MARGIN else f"{1 / other.speed_up:.1f} times as slow as"
 
 
 def _unmanaged_words(unmanaged: Alternative, model: Miniature) -> str:

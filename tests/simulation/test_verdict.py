@@ -114,6 +114,20 @@ def test_a_run_that_gpuflow_did_not_place_has_none(tmp_path, run):
     assert answer(tmp_path, "show")["verdict"] is None
 
 
+@pytest.mark.parametrize(
+    ("width", "peak", "headline"),
+    [
+        (1, 10, None),
+        (4, 30, "Estimated: stock Dask with 8 threads would have run out of memory."),
+        (8, 10, "Estimated speed: 6.4 times as fast as one task per device."),
+    ],
+)
+def test_nothing_is_said_of_a_difference_that_fixed_delays_could_explain(tmp_path, width, peak, headline):
+    rows = [row | {"ended_at": 0.25} for row in waves([width], lambda _: 0.2, lambda _: {"cpu_s": 0.001}, peak=peak)]
+    found = judged(tmp_path, rows)
+    assert (found and found.headline) == headline
+
+
 def test_show_and_the_report_open_with_it(tmp_path):
     found = judged(tmp_path, waves([4] * 4, lambda _: 1, sleeping))
     assert f"0 restarted. {found.headline}" in words(tmp_path, "show")
