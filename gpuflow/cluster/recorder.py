@@ -180,6 +180,8 @@ class Recorder:
         return row
 
     def lost(self, record: OpenRecord, why: str) -> None:
+        if not any(record.id in beside for beside in self.running.values()):
+            return  # the run's end has recorded it, and its worker left while the store was sealed
         self._leave(record, time.time())
         self._write({**self._row_at_start(record), "status": "lost", "error": why}, record.task)
 
