@@ -64,6 +64,8 @@ class Dispatcher:
         #: Tasks that are ready, or hold a lease for which Dask still counts them as processing.
         self.tasks: dict[Hashable, ReadyTask] = {}
         self._restricted: dict[Hashable, ReadyTask] = {}
+        #: Those that left their worker unstarted since the last round. If one is ready again, its wait goes on.
+        self._taken_back: dict[Hashable, ReadyTask] = {}
         #: Tasks to fail as soon as they are ready.
         self._to_fail: dict[Hashable, tuple[GpuflowError, bool]] = {}
         self._failures: list[Fail] = []
@@ -105,6 +107,8 @@ class Dispatcher:
             self.unmanaged.add(ts)
         elif not self._preparation.hold(task):
             self._placement.submit(task, time.monotonic())
+        if earlier := self._taken_back.pop(task.key, None):
+            task.ready_at, task.wait_reason = earlier.ready_at, earlier.wait_reason
         self.wake()
 
     def note_gone(self, key: Hashable) -> None:
@@ -119,12 +123,17 @@ class Dispatcher:
         if (lease := task.lease) is None:
             self._placement.withdraw(key)
             self._preparation.withdraw(task)
-        elif lease.id in self._placement.ledger.leases:
+            return
+        if lease.started_s is None:
+            self._taken_back[key] = task
+            self.wake()
+        if lease.id in self._placement.ledger.leases:
             self._placement.cancelled(lease)
             self._order_for(lease, protocol.CancelTask(key, lease.id))
 
     def forget(self, key: Hashable) -> None:
         self._placement.forget(key)
+        self._taken_back.pop(key, None)
         self._to_fail.pop(key, None)
         self._failed_fetches.pop(key, None)
         self._to_renew.pop(key, None)
@@ -179,6 +188,7 @@ class Dispatcher:
     def _round(self) -> None:
         if self._is_closed:
             return
+        self._taken_back.clear()
         try:
             if self._has_failed:
                 self._is_due = False

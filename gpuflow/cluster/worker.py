@@ -203,8 +203,10 @@ class Agent:
         key = ts.key
         if self._standby.holds(key):
             await self._standby.wait(key)
-            if self._is_closed:
+            if is_cancelled(ts) or self._worker.status.name != "running":  # Dask would not start it now
                 return self._hook.rescheduling(key)
+        if self._is_closed:  # since Dask chose to run it, so nobody would answer its meter
+            return self._hook.rescheduling(key)
         terms = self._terms.pop(key, None)
         if terms is None and self._is_placing:  # it was sent before gpuflow attached, or its lease was taken back
             return self._hook.rescheduling(key)

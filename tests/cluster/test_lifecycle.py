@@ -18,10 +18,11 @@ from distributed.core import Status
 import gpuflow
 from benchmarks.holding import most_held_bytes
 from gpuflow.cluster import protocol
-from gpuflow.cluster.compat.scheduler import send_to_worker
+from gpuflow.cluster.compat.scheduler import SchedulerGate, send_to_worker
 from gpuflow.cluster.requests import plugin_of
 from gpuflow.errors import ClusterError, DeviceError, GpuflowWarning, InputError, StoreError
-from tests.cluster.tasks import hold_mb, hold_until, identity
+from gpuflow.records import Estimate
+from tests.cluster.tasks import block, hold_mb, hold_until, identity
 from tests.clusters import MB, TIMEOUT_S, ask, attached, host_client, results, rows, wait_until
 
 
@@ -421,3 +422,36 @@ def test_a_task_that_its_worker_took_back_as_the_run_closed_still_runs(store, si
         client.sync(revoke_and_close, client.cluster.scheduler)
         signals.set("go")
         assert results([running, queued]) == [MB, 7]
+
+
+def test_a_task_that_arrives_with_the_order_to_detach_runs_without_a_limit(client, store, monkeypatch):
+    """Nobody would be left to let its lease grow."""
+    admit = SchedulerGate.admit
+
+    def admit_and_detach(gate, addresses):
+        admit(gate, addresses)
+        plugin.registry.dismiss_workers(plugin.run_id)  # in the same batch
+        stops.append(asyncio.ensure_future(plugin.stop("ok")))
+
+    gpuflow.attach(client, store, backend="host", capacity="200MB")
+    plugin, stops = plugin_of(client.cluster.scheduler), []
+    monkeypatch.setattr("gpuflow.cluster.prediction.LivePredictor.estimate", lambda *_: Estimate(MB, MB, 0.1))
+    monkeypatch.setattr(SchedulerGate, "admit", admit_and_detach)
+    assert results([client.submit(lambda: block(150).nbytes)]) == [150 * MB]
+    wait_until(stops[0].done)
+
+
+def test_a_worker_may_leave_while_the_store_is_sealed(client, store, signals):
+    scheduler = client.cluster.scheduler
+    with gpuflow.attach(client, store, backend="host"):
+        plugin = plugin_of(scheduler)
+        running = client.submit(hold_until, signals, 1)
+        wait_until(lambda: ask(client, lambda plugin: plugin.snapshot()["running"]))
+
+    async def leave():
+        plugin.remove_worker(scheduler, next(iter(scheduler.workers)))
+
+    client.sync(leave)
+    signals.set("go")
+    assert results([running]) == [MB] and not plugin._has_failed
+    assert [row["status"] for row in rows(store)] == ["lost"]
