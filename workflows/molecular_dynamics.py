@@ -88,7 +88,7 @@ def check(results: Sequence[Any]) -> str:
     for energies in results:
         share = energies[5:, 0].mean() / energies[0, 0]
         assert 0.25 < share < 0.75, f"a run kept {share:.0%} of its heat as motion, where about half is expected"
-    return f"{len(results)} runs shared out their heat, and kept their energy to within {drift:.2%} of it."
+    return f"Every run of {len(results)} shared out its heat, and kept its energy to within {drift:.2%} of that heat."
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ rule all:
 
 
 rule simulate:
+    input:
+        script=f"{workflow.basedir}/molecular_dynamics.py",
     output:
         "results/argon_{cells}_{replica}.csv",
     params:
@@ -25,5 +27,5 @@ rule simulate:
     resources:
         gpu=1,
     shell:
-        "{sys.executable:q} {workflow.basedir:q}/molecular_dynamics.py"
+        "{sys.executable:q} {input.script:q}"
         " --cells {wildcards.cells} --seed {wildcards.replica} --steps {params.steps} -o {output:q}"

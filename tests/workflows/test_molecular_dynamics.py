@@ -27,7 +27,7 @@ def test_a_structure_and_a_box_of_argon_in_one_run(tmp_path):
     (tmp_path / "drops.pdb").write_text("\n".join(atoms[: 3 * 40]))
     arguments = ["drops.pdb", "--cells", 4, "--steps", 100, "-o", "energies.csv"]
     done = gpuflow_command("run", "--backend", "host", SCRIPT, *arguments, cwd=tmp_path)
-    assert done.returncode == 0 and "2 runs shared out their heat" in done.stdout, done.stderr
+    assert done.returncode == 0 and "Every run of 2 shared out its heat" in done.stdout, done.stderr
     assert energies_in(tmp_path / "energies.csv").shape == (22, 2)
     attempts = rows(tmp_path / "gpuflow-store", status="ok")
     assert {row["function"] for row in attempts} == {"run_argon", "run_structure"}
