@@ -2,6 +2,7 @@
 
 import enum
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ _NEWS_SHARE, _ROUTINE_SHARE = 0.05, 0.01
 _ADVANCE_S = 0.5
 #: Attempts that end together are fitted together.
 _LEAST_REST_S = 0.05
-#: One slow fit, as when it first imports SciPy, must not stop all learning. One that was needed costs less still.
+#: One slow fit must not stop all learning. One that was needed costs less still.
 _LONGEST_REST_S, _LONGEST_REST_AFTER_NEED_S = 10.0, 1.0
 
 
@@ -106,10 +107,12 @@ class Fitter:
     def _run(self) -> None:
         while due := self._next():
             model, urgency = due
-            before_s = time.thread_time()
+            before_s, module_count = time.thread_time(), len(sys.modules)
             self.fit(model)
+            # Importing SciPy takes as long as a hundred fits, and will not happen again.
+            cpu_s = time.thread_time() - before_s if len(sys.modules) == module_count else 0.0
             with self._changed:
-                self._schedule.note_fit(model, urgency, time.thread_time() - before_s, time.monotonic())
+                self._schedule.note_fit(model, urgency, cpu_s, time.monotonic())
             self._on_fitted()
 
     def _next(self) -> tuple[Model, Urgency] | None:
