@@ -6,7 +6,7 @@ _SLOT_BITS = 18
 #: Attempts are numbered for at least this many recent keys, whether or not Dask still knows them.
 KEYS_REMEMBERED = 100_000
 #: A slot holds a count in these bits, and above them those of its key's hash that did not choose the slot.
-_MASK = 2**_SLOT_BITS - 1
+_MASK = (1 << _SLOT_BITS) - 1
 
 
 class AttemptNumbers:
@@ -31,7 +31,7 @@ class AttemptNumbers:
 
 
 def _empty_table() -> "array[int]":
-    return array("q", [0]) * 2**_SLOT_BITS
+    return array("q", [0]) * (1 << _SLOT_BITS)
 
 
 def _slot_of(table: "array[int]", hashed: int) -> int:
