@@ -185,8 +185,8 @@ class _Scaling:
 
     def __init__(self, encoding: Encoding, x: Floats, y: Floats) -> None:
         self._encoding = encoding
-        self.has_one_size = len(encoding.columns) == 1 and encoding.is_positive(0)
-        self._growth = fit_growth(encoding.logarithms(x), y, USUAL_ORDERS if self.has_one_size else ())
+        self.has_one_size = is_one = len(encoding.columns) == 1 and encoding.is_positive(0)
+        self._growth = fit_growth(encoding.logarithms(x), y, USUAL_ORDERS if is_one else (), may_overlap=is_one)
 
     def predict(self, x: Floats) -> Floats:
         return self._growth.log_costs(self._encoding.logarithms(x))

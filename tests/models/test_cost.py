@@ -74,6 +74,26 @@ def test_extrapolates_one_size(method, growth):
     assert model.predict([{"n": 3000}, {"n": 100_000}]) == pytest.approx([growth(3000), growth(100_000)], rel=0.01)
 
 
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("combine", [max, math.hypot])
+def test_a_latency_that_work_hides_is_not_added_to_larger_sizes(combine, power):
+    def seconds(row):
+        return combine(1.0, (row["n"] / 400) ** power)
+
+    model, larger = fitted([{"n": n} for n in range(50, 1001, 50)], seconds), [{"n": 2000}, {"n": 8000}]
+    assert model.predict(larger) == pytest.approx(list(map(seconds, larger)), rel=0.03)
+
+
+def test_many_tiny_sizes_do_not_outvote_the_few_large_ones():
+    sizes = np.array([*range(1, 41), 2000, 4000, 8000])
+    model = CostModel().fit([{"n": n} for n in sizes], 10 + sizes * np.where(sizes > 1000, 1.0, 0.3))
+    assert model.predict([{"n": 32_000}]) == pytest.approx([32_010], rel=0.03)
+
+
+def test_two_sizes_are_taken_for_a_fixed_part_plus_the_rest():
+    assert CostModel().fit([{"n": 1}, {"n": 2}], [5, 6]).predict([{"n": 20}]) == pytest.approx([24], rel=0.01)
+
+
 def test_two_sizes_a_little_off_a_line_are_not_taken_for_a_parabola():
     assert CostModel().fit([{"n": 1}, {"n": 2}], [1, 2.1]).predict([{"n": 20}]) == pytest.approx([21], rel=0.05)
 
