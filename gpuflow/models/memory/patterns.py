@@ -1,4 +1,9 @@
-"""A few steps that cover a kind's use of memory over time."""
+"""A few steps that cover a kind's use of memory over time.
+
+Outgrowing a step only makes a lease grow, so an overrun has a price and is not forbidden. The steps are those that
+would have cost the latest tasks least. Each curve is blurred in time and height by the kind's own noise, which gives
+the margins. Costs are shares of the byte-seconds of flat bounds.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,14 +23,16 @@ MAX_CURVES, _LEAST_CURVES = 48, 3
 _LEAST_DURATION_S = 0.05
 #: Steps begin at cells of about a hundredth of the run time, so a curve needs no more points than a few in each.
 _CELLS, _MAX_POINTS = 96, 256
-#: Each step changes a lease, and later ones save little.
-_MAX_STEPS = 5
-#: Of the byte-seconds of a flat bound: what a pattern must save, and what each further step must.
-_LEAST_SAVING, _LEAST_STEP_SAVING = 0.1, 0.02
-#: The share of past curves that a pattern need not cover. Outgrowing a step only makes a lease grow.
-_UNCOVERED = 0.05
-#: How much earlier or later than before even a steady task may reach a step: in seconds, and as a share of the time.
-_JITTER_S, _LEAST_STRETCH = 0.01, 0.02
+#: The heights that a step may have, as shares of the bound.
+_LEVELS = np.linspace(0, 1, 49)[1:]
+#: Each step changes a lease, and later ones save little. One more may follow, to reach the bound.
+_MAX_STEPS, _STEP_PRICE = 4, 0.025
+#: An overrun costs this share of a usual task's flat bound, and its own peak twice over for the rest of its run.
+_OVERRUN_PRICE = 0.3
+#: What a pattern must save after those prices, and the most that its overruns may cost, however much it saves.
+_LEAST_SAVING, _MOST_FOR_OVERRUNS = 0.1, 0.2
+#: The blur of even a steady kind: in seconds, as a share of the time, and of the height after one curve.
+_JITTER_S, _LEAST_STRETCH, _FIRST_MARGIN = 0.003, 0.005, 0.05
 
 
 def as_curve(usage: Sequence[tuple[float, int]], duration_s: float) -> Floats | None:
@@ -50,8 +57,6 @@ class Shape:
 
     def pattern(self, upper_bytes: int, duration_s: float) -> Pattern | None:
         time_unit = duration_s if self.follows_duration else 1.0
-        if time_unit <= 0:
-            return None
         unit = upper_bytes if self.largest_bound is None else max(1.0, upper_bytes / self.largest_bound)
         steps: list[tuple[float, int]] = []
         for start, level in self.steps:
@@ -66,75 +71,86 @@ def fit_shape(curves: Sequence[Floats], durations: Floats, expected: Floats, bou
     count = len(curves)
     if count < _LEAST_CURVES or bounds.min() <= 0:
         return None
-    peaks = np.array([curve[1].max() for curve in curves])
-    best: tuple[float, Shape | None] = ((1 - _LEAST_SAVING) * float(bounds @ durations), None)
+    stretch = _LEAST_STRETCH + _bandwidth(durations / np.maximum(expected, _LEAST_DURATION_S))
+    best: tuple[float, Shape | None] = (1 - _LEAST_SAVING, None)
     for follows_duration in (False, True) if np.ptp(expected) > 0.05 * expected.mean() else (False,):
         time_units = np.maximum(expected, _LEAST_DURATION_S) if follows_duration else np.ones(count)
         lives = durations / time_units
-        edges = np.linspace(0, min(lives.max(), 3 * np.median(lives)), _CELLS + 1)
-        held = _most_held(curves, time_units, lives, edges)
-        seconds = np.diff(np.minimum(np.append(edges[:-1], np.inf), lives[:, None])) * time_units[:, None]
+        edges = min(lives.max(), 4 * np.sort(lives)[count // 2]) / _CELLS * np.arange(_CELLS + 1)
+        widths = np.diff(np.minimum(np.append(edges[:-1], np.inf), lives[:, None]))
+        widths *= time_units[:, None] / (bounds @ durations)
+        held = np.minimum(_most_held(curves, np.outer(time_units, edges[1:-1])), bounds[:, None])
+        if np.vdot(held, widths) > best[0]:
+            continue
+        prices = _OVERRUN_PRICE / count + 2 * held.max(axis=1)[:, None] * widths[:, ::-1].cumsum(axis=1)[:, ::-1]
+        # Row by row, the chances that what is in a cell was in each other cell, in a slower or faster run.
+        middles = edges[:-1, None] + edges[1] / 2
+        blur = middles * stretch + _JITTER_S / time_units.mean()
+        shifts = np.diff(np.tanh((edges[1:-1] - middles) / (2 * blur)), prepend=-1, append=1) / 2
         for in_shares in (True, False) if np.ptp(bounds) > 0.05 * bounds.mean() else (True,):
-            units = bounds if in_shares else np.ones(count)
             top = 1.0 if in_shares else float(bounds.max())
-            widths = units @ seconds
-            levels = np.minimum(held / units[:, None] * (1.02 + 0.25 / count), top)
-            # A task's own peak stands for its bound, which has a margin of its own.
-            levels[held >= 0.98 * peaks[:, None]] = top
-            area, starts, heights = _staircase(_envelope(levels, widths), widths)
-            if area < best[0]:
-                steps = tuple(
-                    (float(edges[start]), math.inf if height >= top else height)
-                    for start, height in zip(starts, heights, strict=True)
-                )
-                best = (area, Shape(steps, follows_duration, None if in_shares else top))
+            units = bounds[:, None] if in_shares else np.full((count, 1), top)
+            areas = widths.T @ np.minimum(units * _LEVELS, bounds[:, None])
+            above, rises = shifts @ _overruns(held / units, widths, prices * (widths > 0))
+            cost, shares = _staircase(areas, above, rises, limit=best[0])
+            if cost < best[0]:
+                steps = tuple((float(edges[cell]), math.inf if share == 1 else share * top) for cell, share in shares)
+                best = (cost, Shape(steps, follows_duration, None if in_shares else top))
     return best[1]
 
 
-def _most_held(curves: Sequence[Floats], time_units: Floats, lives: Floats, edges: Floats) -> Floats:
-    """Each curve's maximum in each cell, had it run a little faster or slower."""
-    logs = np.log(np.maximum(lives, 1e-9))
-    unsteadiness = float(np.median(np.abs(logs - np.median(logs))))
-    stretch = 1 + _LEAST_STRETCH + 10 * unsteadiness / len(curves)
-    spans = np.column_stack([edges[:-1] / stretch, np.append(edges[1:-1], np.inf) * stretch]).ravel()
-    jitter_s, past_end = np.tile([-_JITTER_S, _JITTER_S], _CELLS), np.tile([0, 1], _CELLS)
-    held = np.empty((len(curves), _CELLS))
-    for row, (times, levels), time_unit in zip(held, curves, time_units, strict=True):
-        points = times[1:].searchsorted(spans * time_unit + jitter_s, "right") + past_end
-        row[:] = np.maximum.reduceat(np.append(levels, 0), points)[::2]
-    # The last step holds until a task ends, however late, so an ended task keeps its last level.
-    return held
+def _most_held(curves: Sequence[Floats], ends_s: Floats) -> Floats:
+    """Each curve's maximum in each cell, given the ends of all cells but the last."""
+    levels = np.concatenate([curve[1] for curve in curves])
+    firsts = np.cumsum([0, *(curve.shape[1] for curve in curves[:-1])])[:, None]
+    points = firsts + [curve[0, 1:].searchsorted(ends, "right") for curve, ends in zip(curves, ends_s, strict=True)]
+    held = np.maximum.reduceat(levels, np.hstack([firsts, points]).ravel()).reshape(-1, _CELLS)
+    return np.hstack([np.maximum(held[:, :-1], levels[points]), held[:, -1:]])
 
 
-def _envelope(levels: Floats, widths: Floats) -> Floats:
-    """The highest level in each cell, without the few curves that raise it most."""
-    if spared := int(_UNCOVERED * len(levels)):
-        # Against the level without any `spared` curves, so that late tasks cannot hide behind each other.
-        excesses = np.maximum(levels - np.partition(levels, -spared - 1, axis=0)[-spared - 1], 0) @ widths
-        levels = levels[np.argsort(excesses, kind="stable")[:-spared]]
-    envelope: Floats = levels.max(axis=0)
-    return envelope
+def _bandwidth(values: Floats) -> float:
+    """Of a logistic kernel on the logarithms: a part of their quartiles' distance, and less the more there are."""
+    logs = np.sort(np.log(values + 1e-9))
+    return float(0.3 * (logs[len(logs) * 3 // 4] - logs[len(logs) // 4]) / len(logs) ** (1 / 3))
 
 
-def _staircase(envelope: Floats, widths: Floats) -> tuple[float, list[int], list[float]]:
-    """The area, first cells and heights of the cheapest few steps above an envelope."""
-    ends = np.cumsum(widths)
-    is_span = np.triu(np.ones((_CELLS, _CELLS), bool))
-    heights = np.maximum.accumulate(np.where(is_span, envelope, 0), axis=1)
-    areas = np.where(is_span, heights * (ends - (ends - widths)[:, None]), np.inf)
-    least, last_starts = areas[0], []
-    for _ in range(_MAX_STEPS - 1):
-        totals = least[:-1, None] + areas[1:]
-        last_starts.append((totals.argmin(axis=0) + 1, least[-1]))
-        least = totals.min(axis=0)
-    totals = np.array([area for _, area in last_starts] + [least[-1]])
-    count = int((totals + _LEAST_STEP_SAVING * areas[0, -1] * np.arange(_MAX_STEPS)).argmin())
-    starts = [_CELLS]
-    for last_start, _ in reversed(last_starts[:count]):
-        starts.insert(0, int(last_start[starts[0] - 1]))
-    firsts = [0, *starts[:-1]]
-    return (
-        float(totals[count]),
-        firsts,
-        [float(heights[first, end - 1]) for first, end in zip(firsts, starts, strict=True)],
+def _overruns(shares: Floats, widths: Floats, prices: Floats) -> Floats:
+    """By cell and level: the prices of the curves that are above it there, and of all rises through it until then."""
+    usual, size = (shares * widths).sum(axis=0) / (widths.sum(axis=0) + 1e-300), len(_LEVELS)
+    blur = _bandwidth((shares * widths).sum(axis=1) / (widths @ usual + 1e-300)) / 2 + _FIRST_MARGIN / len(shares)
+    exceeds = (1 + np.tanh(np.log((_LEVELS[:, None] - 0.5 / size) / _LEVELS) / blur / 2)) / 2 * (_LEVELS < 1)
+    bins = np.minimum(shares * size, size - 1).astype(int)
+    above, stayed = (
+        np.bincount((each + size * np.arange(_CELLS)).ravel(), prices.ravel(), size * _CELLS).reshape(_CELLS, size)
+        for each in (bins, np.minimum(bins, np.hstack([bins[:, :1], bins[:, :-1]])))
     )
+    return np.asarray(np.array([above, (above - stayed).cumsum(axis=0)]) @ exceeds)
+
+
+def _staircase(areas: Floats, above: Floats, rises: Floats, limit: float) -> tuple[float, list[tuple[int, float]]]:
+    """The cost, first cells and levels of the cheapest few steps. A step costs its `opening` plus its `closing`."""
+    closing = areas.cumsum(axis=0) + rises
+    opening = above + areas - closing + _STEP_PRICE
+    least, rounds = np.append(-_STEP_PRICE, np.full(_CELLS, np.inf)), []
+    for _ in range(_MAX_STEPS):
+        opened = least[:-1, None] + opening
+        closed = np.minimum.accumulate(opened) + closing
+        if closed[-1].min() >= least[-1]:
+            break
+        least[1:] = closed.min(axis=1)
+        rounds.append((opened, closed))
+    if least[-1] >= limit:
+        return math.inf, []
+    starts, levels = [_CELLS], list[int]()
+    while starts[0]:
+        opened, closed = rounds.pop()
+        levels = [int(closed[starts[0] - 1].argmin()), *levels]
+        starts = [int(opened[: starts[0], levels[0]].argmin()), *starts]
+    planned = areas[np.arange(_CELLS), np.repeat(levels, np.diff(starts))]
+    if least[-1] - planned.sum() - _STEP_PRICE * (len(levels) - 1) > _MOST_FOR_OVERRUNS:
+        return math.inf, []
+    # Placement keeps room for a pattern's top, so that must be the bound: in the highest step, or else after the last.
+    highest = levels.index(max(levels))
+    raising = (areas[:, -1] - planned)[starts[highest] : starts[highest + 1]].sum()
+    levels = [*levels[:highest], -1, *levels[highest + 1 :]] if raising < _STEP_PRICE else [*levels, -1]
+    return least[-1] + min(raising, _STEP_PRICE), list(zip(starts, _LEVELS[levels].tolist(), strict=False))

@@ -75,3 +75,47 @@ def test_no_pattern_where_steps_would_not_help(usage_of):
     for i in range(30):
         model.observe("k", {}, 50 * MB, 1.0, usage_of(i))
     assert model.pattern("k", {}) is None
+
+
+def replayed(task_of, count=120):
+    """The share of tasks that outgrew their plan, and the byte-seconds planned over those of the flat bounds."""
+    model, draw, outcomes = MemoryModel(), np.random.default_rng(0), []
+    for index in range(count):
+        duration_s, usage = task_of(draw)
+        peak = max(held for _, held in usage)
+        if index >= 10:
+            bound = model.upper_bound("k", {})
+            pattern = model.pattern("k", {}) or [(0.0, bound)]
+            assert max(held for _, held in pattern) == bound
+            holds, share = cover(pattern, usage, duration_s)
+            outcomes.append((not holds, share * peak * duration_s, bound * duration_s))
+        model.observe("k", {}, peak, duration_s, usage)
+    overruns, planned, flat = np.mean(outcomes, axis=0)
+    return overruns, planned / flat
+
+
+def test_memory_that_grows_with_the_clock_needs_no_known_run_time():
+    def task(draw):
+        duration_s = 100 * draw.lognormal(0, 0.5)
+        return duration_s, [(t_s, int((10 + t_s) * MB)) for t_s in np.linspace(0, duration_s, 50, endpoint=False)]
+
+    overruns, share = replayed(task)
+    assert overruns < 0.1 and share < 0.45
+
+
+def test_a_rise_at_an_unsteady_moment_is_not_planned_for_the_earliest_ever_seen():
+    def task(draw):
+        duration_s = 100 * draw.lognormal(0, 0.2)
+        return duration_s, [(0.0, 30 * MB), (0.9 * duration_s, 100 * MB)]
+
+    overruns, share = replayed(task)
+    assert overruns < 0.15 and share < 0.56
+
+
+def test_no_plan_counts_on_being_outgrown():
+    def task(draw):
+        duration_s = 1 + draw.exponential(100)
+        return duration_s, [(0.0, 10 * MB), (0.99 * duration_s, 100 * MB)]
+
+    overruns, _ = replayed(task)
+    assert overruns < 0.5
