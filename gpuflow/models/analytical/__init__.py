@@ -6,15 +6,6 @@ either of those corrected by recorded attempts. Importing this package loads nei
 
 from gpuflow.models.analytical.durations import Duration, DurationModel
 from gpuflow.models.analytical.hardware import Catalogue, Curve, Hardware, calibration_extra
-from gpuflow.models.analytical.transfers import TRANSFER_COLUMNS, corrected_network
+from gpuflow.models.analytical.transfers import corrected_network
 
-__all__ = [
-    "TRANSFER_COLUMNS",
-    "Catalogue",
-    "Curve",
-    "Duration",
-    "DurationModel",
-    "Hardware",
-    "calibration_extra",
-    "corrected_network",
-]
+__all__ = ["Catalogue", "Curve", "Duration", "DurationModel", "Hardware", "calibration_extra", "corrected_network"]

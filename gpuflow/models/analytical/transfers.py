@@ -14,9 +14,6 @@ import numpy as np
 from gpuflow.models.analytical.hardware import Curve, Hardware
 from gpuflow.records import Row
 
-#: The columns of `attempts` that `corrected_network` reads.
-TRANSFER_COLUMNS = ("attempt_id", "worker", "dependencies", "output_bytes", "ready_at", "started_at", "wait_reason")
-
 #: Fewer waits of one size may all have been disturbed.
 _LEAST_PER_SIZE = 3
 #: Some waits include a turn in the worker's queue, so the quicker ones of each size are believed.

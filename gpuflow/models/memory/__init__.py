@@ -8,18 +8,9 @@ The margin widens for a short history, for a task unlike those seen, and for new
 gets twice what it reached. A lasting change of level drops the attempts from before it.
 """
 
-from gpuflow.models.memory.forecaster import ROOM_AFTER_LOWER_BOUND, Forecast, Forecaster
+from gpuflow.models.memory.forecaster import ROOM_AFTER_LOWER_BOUND
 from gpuflow.models.memory.history import KindLearner, Observation, observations_of
 from gpuflow.models.memory.model import MemoryModel
 from gpuflow.models.memory.series import PeakSeries
 
-__all__ = [
-    "ROOM_AFTER_LOWER_BOUND",
-    "Forecast",
-    "Forecaster",
-    "KindLearner",
-    "MemoryModel",
-    "Observation",
-    "PeakSeries",
-    "observations_of",
-]
+__all__ = ["ROOM_AFTER_LOWER_BOUND", "KindLearner", "MemoryModel", "Observation", "PeakSeries", "observations_of"]
