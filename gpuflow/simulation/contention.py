@@ -35,7 +35,7 @@ _ROUGH = "The records do not show how these tasks slow each other down, so the e
 
 class _Kind(NamedTuple):
     exponent: float
-    #: Of its time alone, the share for which it needs a core. Zero where that was not measured.
+    #: Its measured processor time over its time alone. Above 1 if sharing adds to it, and zero if unmeasured.
     cpu_share: float
 
 
@@ -68,7 +68,7 @@ class Contention:
                 exponent = min(exponent, _fit(past, _cpu_s, guess)[0] + math.log(slack, typical))
             self.alone_s[rows] = alone_s = unqueued_s[rows] / concurrency[rows] ** exponent
             cpu_share = (total(attempts.cpu_s[rows]) or 0.0) / (alone_s[is_timed].sum() or 1.0)
-            self._kinds[kind or ""] = _Kind(exponent, min(float(cpu_share), 1.0))
+            self._kinds[kind or ""] = _Kind(exponent, float(cpu_share))
             if error > _SPREAD and len(rows) > 1:
                 unsettled_s += durations_s[rows].sum()
         is_rough = unsettled_s > durations_s.sum() / 2
@@ -79,15 +79,19 @@ class Contention:
         return self._slowdown(kind, sum(running.values()), self._stretch_of(frozenset(running.items())))
 
     def _slowdown(self, kind: str, count: int, stretch: float) -> float:
+        return float(count ** self._kinds[kind].exponent + self._on_core(kind, count) * (stretch - 1))
+
+    def _on_core(self, kind: str, count: int) -> float:
+        """A task's processor time among so many, over its time alone. It cannot exceed its run time."""
         exponent, cpu_share = self._kinds[kind]
-        return float(count**exponent + cpu_share * (stretch - 1))
+        return float(min(cpu_share, count**exponent))
 
     def _stretch(self, mix: frozenset[tuple[str, int]]) -> float:
         """How much longer processor time takes, so that these tasks together use no more cores than there are."""
         count = sum(n for _, n in mix)
 
         def cores_used(stretch: float) -> float:
-            return sum(n * self._kinds[k].cpu_share / self._slowdown(k, count, stretch) for k, n in mix)
+            return sum(n * self._on_core(k, count) / self._slowdown(k, count, stretch) for k, n in mix)
 
         if cores_used(1.0) <= self._cores:
             return 1.0

@@ -85,6 +85,12 @@ def test_more_devices_bring_cores_and_more_threads_or_slices_bring_none(tmp_path
     assert Replay(tmp_path, changes=changes).simulate("threads").makespan_s == pytest.approx(makespan_s, rel=0.02)
 
 
+def test_a_replay_takes_the_recorded_time_though_sharing_added_processor_time(tmp_path):
+    found = judged(tmp_path, waves([8] * 8, lambda _: 4, computing, backend="cuda"), backend="cuda")
+    assert found.one_per_device.estimated_s < 64  # alone, each is taken to spin less while it waits for the GPU
+    assert Replay(tmp_path).simulate("threads").makespan_s == pytest.approx(32, rel=0.02)
+
+
 def test_tasks_that_fill_a_gpu_gain_nothing_and_an_earlier_run_shows_it(tmp_path):
     first = judged(tmp_path, waves([1, 2, 4, 1, 1, 1], float, backend="cuda"), "first", "cuda")
     second = judged(tmp_path, waves([1] * 16, float, start=100, backend="cuda"), "second", "cuda", start=100)
