@@ -27,6 +27,9 @@ from gpuflow.launch.script import Script, load_script, report_ending
 from gpuflow.launch.terminating import end_within_grace
 from gpuflow.store import StoreWriter
 
+#: Dask closes a worker that cannot unpickle a task. Nobody can add another to our own cluster, so its tasks must fail.
+_NO_WORKERS, _LONGEST_WITHOUT_WORKERS = "distributed.scheduler.no-workers-timeout", "2m"
+
 
 class ClusterChoice(NamedTuple):
     """What a script that makes no cluster computes on."""
@@ -70,7 +73,8 @@ def run_and_report(
                     client = stack.enter_context(connect(address, CheckingClient))
                 else:
                     count = devices if isinstance(devices, int) else None
-                    cluster = local_cluster(count, threads, workers_per_device=workers_per_device, mps=mps)
+                    with dask.config.set({_NO_WORKERS: dask.config.get(_NO_WORKERS, None) or _LONGEST_WITHOUT_WORKERS}):
+                        cluster = local_cluster(count, threads, workers_per_device=workers_per_device, mps=mps)
                     client = stack.enter_context(CheckingClient(stack.enter_context(cluster)))  # type: ignore[no-untyped-call]
                 get = client.get
             has_started_cluster = not address

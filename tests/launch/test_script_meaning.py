@@ -100,6 +100,16 @@ def test_in_other_processes_a_cached_function_keeps_its_cache_from_task_to_task(
     assert {row["function"] for row in rows(tmp_path / "gpuflow-store")} == {"use", "load", "factorial"}
 
 
+def test_a_task_that_no_other_process_can_unpickle_ends_the_run(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import dask, typing\nMetres = typing.NewType('Metres', float)\ndask.delayed(lambda: Metres(1))().compute()\n"
+    )
+    impatient = "from gpuflow.cli import main, running; running._LONGEST_WITHOUT_WORKERS = '1s'; main()"
+    command = [sys.executable, "-c", impatient, *RUN, "--devices", "1", "--quiet", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert done.returncode == 1 and "'Metres'" in done.stderr and "NoWorkerError" in done.stderr
+
+
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     value: object

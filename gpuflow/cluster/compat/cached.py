@@ -30,7 +30,7 @@ def _reduce(cached: Any) -> Any:
 def _copy(name: str, token: str, function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     send_cached_functions_by_value()  # a scheduler sends it on
     with _lock:
-        cached = _copies.get(name)
+        cached: Any = _copies.get(name)
         if cached is None or cached.gpuflow_token != token:
             cached = _copies[name] = functools.lru_cache(**parameters)(
                 lambda *args, **kwargs: cached.__wrapped__(*args, **kwargs)
