@@ -8,7 +8,7 @@ PACKAGING := pyproject.toml setup.py $(shell find gpuflow -name '*.[ch]')
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest
 OUT ?= build/gpu-results
 
-.PHONY: demo test lint test-dask-cuda test-cuda-libraries test-slurm wheels gpu
+.PHONY: demo test lint test-dask-cuda test-cuda-libraries test-slurm wheels wheels-openmm gpu
 
 .venv/installed: EXTRAS = test,lint
 .venv-demo/installed: EXTRAS = workflows$(CUDA:%=,%)
@@ -64,6 +64,11 @@ wheels:
 	rm -rf wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
 		$(foreach glibc,2014 _2_17 _2_24 _2_28,--platform manylinux$(glibc)_x86_64) --dest wheels -r benchmarks/gpu-wheels.txt
+
+# Apart, since they add 17 MB and need glibc 2.34.
+wheels-openmm: wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_34_x86_64 --dest wheels openmm==8.6.1 openmm-cuda-13==8.6.1
 
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(PARTS) -o $(OUT)

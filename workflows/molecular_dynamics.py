@@ -64,6 +64,8 @@ def run_argon(cells: int, steps: int, seed: int) -> Any:
 def run_structure(path: Path, steps: int, seed: int) -> Any:
     """A PDB file with all its hydrogens: in its periodic box if it has one, and otherwise in a vacuum."""
     try:
+        if not any(line.startswith((b"ATOM", b"HETATM")) for line in path.read_bytes().splitlines()):
+            raise ValueError("it has no ATOM or HETATM lines")
         pdb = app.PDBFile(str(path))
         method = app.PME if pdb.topology.getPeriodicBoxVectors() else app.NoCutoff
         system = app.ForceField(*FORCE_FIELD).createSystem(pdb.topology, method, CUTOFF_NM, constraints=app.HBonds)
@@ -75,7 +77,7 @@ def run_structure(path: Path, steps: int, seed: int) -> Any:
 def build(scale: float = 1.0, seed: int = 0, workdir: Path | None = None) -> list[Any]:
     random = np.random.default_rng(seed)
     edges = scale ** (1 / 3) * np.resize([5, 5, 6, 6, 7, 10], RUNS) * random.uniform(0.9, 1.1, RUNS)
-    steps = max(int(100 * scale), 50)
+    steps = max(int(100 * scale**1.5), 50)
     return [
         dask.delayed(run_argon)(max(round(cells), 4), steps, int(random.integers(1, 2**31)))
         for cells in random.permutation(edges)

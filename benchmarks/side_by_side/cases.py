@@ -50,7 +50,7 @@ GPU_SCALES = {
 HOST_SCALES = {
     "molecular_dynamics": 1.5,
     "inference": 1.0,
-    "climatology": 1.5,
+    "climatology": 4.0,
     "nbody": 1.4,
     "svd": 3.0,
     "training": 1.5,

@@ -35,11 +35,13 @@ def test_a_structure_and_a_box_of_argon_in_one_run(tmp_path):
     assert json.loads(run["versions"])["openmm"] == molecular_dynamics.openmm.__version__
 
 
-@pytest.mark.parametrize("content", [None, b"", b"\xff\xfe\x00", b"ATOM      1  XX  ABC A   1\n"])
-def test_a_file_that_is_no_structure_is_named(tmp_path, content):
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "No such file"), (b"", "no ATOM"), (b"\xff\xfe\x00", "no ATOM"), (b"ATOM  1\n", "")]
+)
+def test_a_file_that_is_no_structure_is_named(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "bad.pdb").write_bytes(content)
-    with pytest.raises(ValueError, match=r"cannot use .*bad\.pdb as a PDB file"):
+    with pytest.raises(ValueError, match=rf"cannot use .*bad\.pdb as a PDB file: .*{cause}"):
         molecular_dynamics.run_structure(tmp_path / "bad.pdb", 50, 1)
 
 

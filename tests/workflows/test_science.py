@@ -21,7 +21,7 @@ WORKFLOWS = {
 
 def load(name):
     if not cases.runnable([name], on_gpu=bool(visible_gpus())):
-        pytest.skip(f"this machine lacks a package that {name} needs")
+        pytest.skip(f"this machine lacks a package or a model that {name} needs")
     return importlib.import_module(f"workflows.{name}")
 
 
@@ -44,7 +44,7 @@ def test_each_passes_its_check_under_gpuflow_with_stock_dasks_results(client, tm
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", WORKFLOWS)
+@pytest.mark.parametrize("name", [*WORKFLOWS, "inference"])
 def test_each_passes_its_check_on_a_gpu(tmp_path, name):
     skip_without_gpu()
     workflow = load(name)

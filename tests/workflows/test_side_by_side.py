@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -77,6 +78,12 @@ def test_gpuflow_keeps_within_a_capacity_that_eight_threads_pass(tmp_path, monke
     [declared] = result["outcomes"][DECLARED]
     assert declared["peak_bytes"] == pytest.approx(max(sizes_bytes), rel=0.45) and declared["energy_j"] is None
     assert [len(rows(tmp_path / "kept" / "products" / store, "runs")) for store in ("cold-1", "warm-1")] == [1, 2]
+
+
+def test_a_case_whose_package_is_missing_is_left_out_with_the_reason(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    assert cases.runnable(["chain", "climatology", "nbody", "chain"], on_gpu=False) == ["chain", "nbody"]
+    assert re.fullmatch(r"climatology is left out: .*(zarr|xarray).*\n", capsys.readouterr().err)
 
 
 def test_a_workflow_is_a_case_and_a_result_that_fails_its_check_fails_the_run(client, tmp_path):
