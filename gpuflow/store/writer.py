@@ -43,8 +43,8 @@ MAX_QUEUED_ROWS = 250_000
 EXIT_PATIENCE_S = 10.0
 #: Far below the silence after which readers take a writer for gone.
 HEARTBEAT_S = 1.0
-#: Readers and the seal load a segment whole.
-SEAL_BYTES = 16 * 2**20
+#: Readers and the seal load a segment whole, and a seal takes several times its size of the scheduler's memory.
+SEAL_BYTES = 4 * 2**20
 #: Seals come at doubling intervals between these: plain readers see a short run soon, and a long one makes few files.
 FIRST_SEAL_S, LONGEST_SEAL_S = 10.0, 300.0
 #: What is held in memory while the disk refuses it.
@@ -186,6 +186,7 @@ class JournalWriter:
         while self._unsealed:
             if self._unsealed[0].exists():
                 Segment.load(self._unsealed[0]).seal(self._layout, self._warn)
+                pa.default_memory_pool().release_unused()
             self._unsealed.popleft()
 
 
