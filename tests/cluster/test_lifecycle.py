@@ -12,7 +12,7 @@ import dask
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from distributed import Client, Scheduler, Worker, wait
+from distributed import Client, Scheduler, Worker, WorkerPlugin, wait
 from distributed.core import Status
 
 import gpuflow
@@ -40,6 +40,31 @@ def test_attaching_in_mid_run_takes_over_the_tasks_that_have_not_started(store, 
             assert most_held_bytes(results(later)) == 150 * MB
             results(running)
     assert len(rows(store, status="ok")) == 10
+
+
+class Transitions(WorkerPlugin):
+    name = "transitions"
+    count = 0
+
+    def transition(self, key, start, finish, **kwargs):
+        self.count += 1
+
+
+def test_a_later_run_and_a_later_plugin_still_hear_of_transitions(client, store):
+    def resident_keys():
+        return ask(
+            client, lambda plugin: [key for w in plugin.placement.ledger.workers.values() for key in w.resident_keys]
+        )
+
+    with attached(client, store):
+        pass
+    client.register_plugin(Transitions())
+    with attached(client, store):
+        future = client.submit(block, 10)
+        wait_until(lambda: resident_keys() == [future.key])
+        future.release()
+        wait_until(lambda: not resident_keys())
+    assert all(client.run(lambda dask_worker: dask_worker.plugins["transitions"].count).values())
 
 
 def test_detaching_in_mid_run_leaves_the_tasks_to_dask(client, store, signals):

@@ -25,6 +25,7 @@ _WORKER_STATE = (
     "periodic_callbacks",
     "executors",
     "transfer_outgoing_count",
+    "state.plugins",
     "state.tasks",
     "state.data",
     "memory_manager.data",
@@ -66,8 +67,9 @@ def run_in_helper_threads(worker: Worker, function: Callable[[], None]) -> None:
 def drop_plugin(worker: Worker, plugin: object) -> None:
     """Without its teardown. A later run may have put another in its place."""
     if worker.plugins.get(PLUGIN_NAME) is plugin:
-        # Dask may be going through them.
-        worker.plugins = {name: each for name, each in worker.plugins.items() if each is not plugin}
+        # Dask may be going through them, so they are replaced. Its state machine must hold the very same dict.
+        others = {name: each for name, each in worker.plugins.items() if each is not plugin}
+        worker.plugins = worker.state.plugins = others
 
 
 def is_cancelled(ts: Any) -> bool:
