@@ -57,7 +57,7 @@ class Admission:
         self._sizer = LeaseSizer(policy, predictor, retries)
         self._scoring = Scoring(ledger, predictor, sharing, self.pending, self._sizer, self.filters)
         self._reservations_by_key: dict[Hashable, Reservation] = {}
-        #: When a round last stopped before the end of the queue, and why.
+        #: When every thread was last found taken, or no worker was there.
         self._full_at_s, self._full_reason = float("-inf"), "threads"
         # The current round's:
         self._now_s = 0.0
@@ -103,7 +103,8 @@ class Admission:
             # A task that is kept to some workers says nothing of what the others could take.
             is_unrestricted = task.allowed is None or len(task.allowed) >= len(self._ledger.workers)
             if queue.blocked_count == 1 and is_unrestricted and self.depth.stops_at_blocked_queue(self._index, now_s):
-                self._full_at_s, self._full_reason = now_s, queue.reason
+                if queue.reason == "threads":  # any other may not hold for the tasks that were not reached
+                    self._full_at_s, self._full_reason = now_s, "threads"
                 break
         else:
             self.depth.note_end(now_s)

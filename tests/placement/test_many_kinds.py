@@ -68,3 +68,14 @@ def test_a_walk_is_in_order_of_priority_whatever_has_come_and_gone():
         if draw.random() < 0.4:
             pending.remove(waiting.pop(draw.choice(list(waiting))).key)
         assert [task for task, _ in pending.walk()] == sorted(waiting.values(), key=lambda task: task.priority)
+
+
+def test_a_task_that_no_round_reached_does_not_get_another_kinds_reason():
+    world = World()
+    world.join().worker.resources = {"licence": 1}
+    for number in range(14):
+        submit(world, f"k{number}", 1, resources={"licence": 1})
+    world.settle()
+    plain = submit(world, "plain", 1)
+    world.wait(1)
+    assert "plain" in world.running_keys() and plain.task.wait_reason is None
