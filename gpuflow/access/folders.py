@@ -1,7 +1,8 @@
 """The size and the latest change of a folder that many tasks name, without a walk for each of them.
 
 A walk serves a task if it began after the task became ready, so that it shows what the task's dependencies and its
-script did, and if this process has written nothing since, so that it shows what the task did.
+script did, and if this process has written nothing since, so that it shows what the task did. Other changes leave no
+sign, so it serves only for a moment: all but the briefest tasks get a walk of their own.
 """
 
 import os
@@ -14,12 +15,16 @@ from functools import lru_cache
 from gpuflow.records import Row
 from gpuflow.tasks import stat_files
 
+#: A walk serves for this many times as long as it took, which bounds the share of the time that goes on walks.
+_LIFETIME = 20
+
 
 @dataclass(slots=True)
 class _Walk:
     #: Tasks that end together wait for one walk.
     lock: threading.Lock = field(default_factory=threading.Lock)
     began_s: float = float("-inf")
+    expires_s: float = float("-inf")
     signs_of_change: object = None
     rows: list[Row] = field(default_factory=list)
 
@@ -30,8 +35,11 @@ def stat_folder(location: str, status: os.stat_result, ready_s: float) -> list[R
     with walk.lock:
         writes = _count_writes()
         signs_of_change = (writes, status.st_ino, status.st_mtime_ns)
-        if writes is None or walk.began_s <= ready_s or walk.signs_of_change != signs_of_change:
-            began_s, walk.rows = time.monotonic(), stat_files([location])
+        began_s, began_cpu_s = time.monotonic(), time.thread_time()
+        is_current = ready_s < walk.began_s and began_s < walk.expires_s and walk.signs_of_change == signs_of_change
+        if writes is None or not is_current:
+            walk.rows = stat_files([location])
+            walk.expires_s = time.monotonic() + _LIFETIME * (time.thread_time() - began_cpu_s)
             walk.began_s, walk.signs_of_change = began_s, signs_of_change
         return walk.rows
 

@@ -9,7 +9,8 @@ from gpuflow.access import AccessLog, folders, report_of
 
 
 @pytest.fixture
-def data(tmp_path):
+def data(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_LIFETIME", 10**9)
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "a").write_bytes(bytes(5))
     return tmp_path
@@ -50,6 +51,13 @@ def test_a_task_that_became_ready_later_sees_what_another_process_changed(data, 
 def test_what_a_task_changes_deep_in_the_folder_is_seen(data, change):
     assert recorded_size(data, 3600) == 5
     assert recorded_size(data, 3600, lambda: change(data / "inner" / "a")) == 9
+
+
+def test_a_change_that_leaves_no_sign_is_seen_once_the_walk_has_expired(data, monkeypatch):
+    monkeypatch.setattr(folders, "_count_writes", lambda: (0, 0))
+    monkeypatch.setattr(folders, "_LIFETIME", 0)
+    assert recorded_size(data, 3600) == 5
+    assert recorded_size(data, 3600, lambda: os.truncate(data / "inner" / "a", 9)) == 9
 
 
 def test_where_writes_are_not_counted_every_task_has_its_own_walk(data, monkeypatch):
