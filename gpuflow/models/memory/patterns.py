@@ -56,6 +56,8 @@ class Shape:
     largest_bound: float | None
 
     def pattern(self, upper_bytes: int, duration_s: float) -> Pattern | None:
+        if not upper_bytes:
+            return None
         time_unit = duration_s if self.follows_duration else 1.0
         unit = upper_bytes if self.largest_bound is None else max(1.0, upper_bytes / self.largest_bound)
         steps: list[tuple[float, int]] = []

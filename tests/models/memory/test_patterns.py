@@ -1,7 +1,12 @@
+import math
+import os
+import random
+
 import numpy as np
 import pytest
 
 from gpuflow.models import MemoryModel
+from gpuflow.models.memory.patterns import Shape
 
 MB = 10**6
 
@@ -119,3 +124,23 @@ def test_no_plan_counts_on_being_outgrown():
 
     overruns, _ = replayed(task)
     assert overruns < 0.5
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GPUFLOW_TEST_STEPS", 3000)) // 100))
+def test_any_history_gives_a_valid_pattern_or_none(seed):
+    """Among them tasks that hold nothing, take no time, or differ a millionfold."""
+    model, draw = MemoryModel(), random.Random(seed)
+    sizes, times_s = draw.sample([0, 1, 1000, MB, 60 * MB, 10**12], 3), draw.sample([0, 0.01, 0.06, 1, 5, 1e5], 2)
+    for _ in range(draw.choice([3, 8, 30])):
+        size, duration_s = draw.choice(sizes[: 1 + seed % 3]), draw.choice(times_s[: 1 + seed % 2])
+        model.observe("k", {"size": size}, size, duration_s, brief_peak(size, duration_s, draw.choice([0.0, 0.45])))
+        for asked in (0, size, 10 * size):
+            if pattern := model.pattern("k", {"size": asked}):
+                starts_s, levels = zip(*pattern, strict=True)
+                assert starts_s[0] == 0 and list(starts_s) == sorted(starts_s) and math.isfinite(starts_s[-1])
+                assert min(levels) >= 0 and max(levels) == model.upper_bound("k", {"size": asked})
+
+
+def test_a_task_that_is_bounded_by_nothing_has_no_pattern():
+    assert Shape(((0.0, 0.1), (1.0, math.inf)), False, None).pattern(0, 2.0) is None
