@@ -11,7 +11,7 @@ from gpuflow.cluster.fitting import Fitter, Urgency
 from gpuflow.cluster.prediction import PREPARED_KINDS
 from gpuflow.models.interference import SharingLearner, first_limit, is_measurable, kind_profile
 from gpuflow.placement import Hardware, Placement
-from gpuflow.placement.sharing import is_sizeable
+from gpuflow.placement.sharing import CpuUse, is_sizeable
 from gpuflow.records import Features, Row, json_object
 from gpuflow.store import History, read
 
@@ -99,7 +99,9 @@ class Interference:
                 uses.append((wanted_s / row["duration_s"], row["concurrency"] * wanted_s / row["duration_s"]))
         if uses:
             shares, busy_cores = zip(*uses, strict=True)
-            self._sharing.set_cpu_use(kind, max(shares), statistics.median(busy_cores))
+            self._sharing.set_cpu_use(
+                kind, CpuUse(max(shares), statistics.median(shares), statistics.median(busy_cores))
+            )
 
     def fit(self) -> None:
         try:

@@ -25,7 +25,8 @@ LEAST_DURATION_S = 0.03
 #: so many times the patience.
 _OVERDUE = 4
 _SHARED_PATIENCE = 30
-#: Host tasks that want this share of the processors may outnumber them by this factor, which covers their pauses.
+#: Host tasks may want this many times the processors, which covers their pauses. Once they keep the first share of them
+#: busy, they may be waiting for each other's locks, so each is taken to want the most that any has.
 _SATURATED, _OVERSUBSCRIPTION = 0.55, 1.15
 #: A task that wants less of a processor than this mostly waits.
 _BUSY_SHARE = 0.5
@@ -74,6 +75,14 @@ class Pairing:
         return speeds
 
 
+class CpuUse(NamedTuple):
+    """What a kind's host tasks want of a processor: the most that one has, and as a rule; and how many together."""
+
+    most_share: float
+    usual_share: float
+    busy_cores: float
+
+
 class _CoTenants(NamedTuple):
     kinds: Kinds = ()
     #: The last of the priorities that their users gave them.
@@ -85,7 +94,7 @@ class Sharing:
         self._policy = policy
         self._limits: dict[tuple[Hardware, str], int] = {}
         self._pairings: dict[Hardware, Pairing] = {}
-        self._cpu_uses: dict[str, tuple[float, float]] = {}
+        self._cpu_uses: dict[str, CpuUse] = {}
         #: False while there is no advice, so that the questions below need not be asked.
         self.has_advice = False
         # The current round's. Within it a device only gains leases, so their number tells a stale entry.
@@ -97,9 +106,8 @@ class Sharing:
         self._limits[hardware, kind] = count
         self.has_advice = self._policy.learn_sharing
 
-    def set_cpu_use(self, kind: str, share: float, busy_cores: float) -> None:
-        """The most of a processor that one of a kind's host tasks has wanted, and how many they want together."""
-        self._cpu_uses[kind] = (share, busy_cores)
+    def set_cpu_use(self, kind: str, use: CpuUse) -> None:
+        self._cpu_uses[kind] = use
 
     def set_slowdowns(self, hardware: Hardware, slowdowns: Mapping[tuple[str, str], float]) -> None:
         """By (kind, co-tenant's kind): time together over time alone."""
@@ -117,14 +125,14 @@ class Sharing:
         """A host device is also its processors, which PyTorch or plain Python can keep busy without any array."""
         if uses_memory or device.backend != "host" or task.devices == 0:
             return uses_memory
-        return task.kind in self._cpu_uses and self._cpu_uses[task.kind][0] >= _BUSY_SHARE
+        return task.kind in self._cpu_uses and self._cpu_uses[task.kind].most_share >= _BUSY_SHARE
 
     def excess_count(self, task: Task, device: Device) -> int:
         """With this task, how many more of its kind the device would run than pays."""
         limit = self._limits.get((device.hardware, task.kind))
-        share, busy_cores = self._cpu_uses.get(task.kind, (0.0, 0.0))
-        if limit and device.cores and busy_cores >= _SATURATED * device.cores:
+        if limit and device.cores and (use := self._cpu_uses.get(task.kind)) and use.usual_share:
             # Run times of mixed sizes are slow to show what the processors' time shows at once.
+            share = use.most_share if use.busy_cores >= _SATURATED * device.cores else use.usual_share
             limit = min(limit, max(device.cores, round(_OVERSUBSCRIPTION * device.cores / share)))
         if limit is None or limit > len(device.leases) or limit >= _threads(device):
             return 0

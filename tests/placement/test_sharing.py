@@ -3,6 +3,7 @@
 import pytest
 
 from gpuflow.placement import Activity, Policy
+from gpuflow.placement.sharing import CpuUse
 from tests.placement.world import World, script
 
 HOST = ("host", None)
@@ -93,12 +94,16 @@ def test_a_task_goes_to_the_device_whose_tasks_suit_it(world):
     assert newcomer.lease.worker is harmless.lease.worker
 
 
-@pytest.mark.parametrize(("share", "busy_cores", "running"), [(1.0, 1.9, 2), (0.5, 1.9, 5), (1.0, 0.2, 6)])
-def test_host_tasks_are_limited_to_what_keeps_the_processors_busy(share, busy_cores, running):
+@pytest.mark.parametrize(
+    ("use", "running"),
+    [((1.0, 0.4, 1.9), 2), ((0.5, 0.5, 1.9), 5), ((1.0, 0.05, 0.2), 6), ((1.0, 1.0, 1.0), 2), ((0.0, 0.0, 0.0), 6)],
+    ids=["behind a lock", "half busy", "mostly waiting", "busy, and so far alone", "only waiting"],
+)
+def test_host_tasks_are_limited_to_what_keeps_the_processors_busy(use, running):
     world = World()
     world.join(cores=2)
     world.placement.sharing.set_limit(HOST, "a", 6)
-    world.placement.sharing.set_cpu_use("a", share, busy_cores)
+    world.placement.sharing.set_cpu_use("a", CpuUse(*use))
     submit(world, "a", 8)
     world.settle()
     assert len(world.running_keys()) == running
@@ -109,7 +114,7 @@ def test_tasks_without_arrays_compete_only_for_a_host_devices_processors(backend
     world = World()
     world.join(cores=2, backend=backend)
     world.placement.sharing.set_limit((backend, None), "a", 2)
-    world.placement.sharing.set_cpu_use("a", share, share)
+    world.placement.sharing.set_cpu_use("a", CpuUse(share, share, share))
     for number in range(8):
         world.submit(script(f"a{number}", 0, kind="a"))
     world.settle()

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gpuflow.errors import ClusterError, DoesNotFit, Stalled
 from gpuflow.placement import Activity, Estimate, Grant, Grow, Node, Policy, Promote
+from gpuflow.placement.sharing import CpuUse
 from gpuflow.records import MemoryScope
 from tests.placement.world import MB, Script, World
 
@@ -257,7 +258,7 @@ class Cluster(RuleBasedStateMachine):
     def advise(self, limit, slowdown, own):
         sharing, hardware = self.world.placement.sharing, (self.traits["backend"], None)
         sharing.set_limit(hardware, KINDS[limit % 3], limit)
-        sharing.set_cpu_use(KINDS[limit % 3], 1 / slowdown, own)
+        sharing.set_cpu_use(KINDS[limit % 3], CpuUse(1 / slowdown, 1 / slowdown, own))
         pairs = itertools.product(KINDS, KINDS)
         sharing.set_slowdowns(
             hardware, {(a, b): own if a == b else slowdown if "a" in (a, b) else 1.1 for a, b in pairs}
