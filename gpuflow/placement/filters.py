@@ -216,7 +216,16 @@ def _is_throttled(size_bytes: int, worker: Worker, backed_up: Collection[str], n
     if moving and worker.id in backed_up and device.committed_bytes > _AHEAD_SHARE * device.capacity_bytes:
         return True
     coming_bytes = sum(_feed_bytes(lease.task, lease.estimate, device) for lease in moving)
+    ahead_bytes = sum(each.resident_bytes for each in device.workers) + coming_bytes + size_bytes
+    if ahead_bytes > _AHEAD_SHARE * device.capacity_bytes and any(_only_passes_on(lease) for lease in moving):
+        return True
     return coming_bytes > 0 and worker.room_bytes - size_bytes < _ROOM_PER_BYTE * (coming_bytes + size_bytes)
+
+
+def _only_passes_on(lease: Lease) -> bool:
+    """As an alias or a view does, whose inputs are then still to be worked on."""
+    task = lease.task
+    return bool(task.inputs) and task.has_dependents and lease.size_bytes < _NOTABLE_SHARE * task.input_bytes
 
 
 def _will_end(lease: Lease, now_s: float) -> bool:

@@ -47,3 +47,15 @@ def test_reads_that_wait_for_each_other_all_get_to_run(world, activity):
     reads[-1].awaits = None
     world.finish()
     assert [read.outcome for read in reads] == ["ok"] * 8
+
+
+@pytest.mark.parametrize(("works_mb", "reads"), [(0, False), (5, True)])
+def test_a_filling_device_reads_no_more_while_what_was_read_is_only_passed_on(world, works_mb, reads):
+    (node,) = world.nodes.values()
+    node.stored["block"] = 60 * MB
+    world.report(node)
+    world.submit(script("next", works_mb, terms={"inputs": {"block": 60 * MB}, "has_dependents": True}))
+    world.settle()
+    submit_reads(world, 1)
+    world.settle()
+    assert ("read0" in world.running_keys()) == reads
