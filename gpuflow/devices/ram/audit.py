@@ -25,6 +25,8 @@ _BRIEF_S = 0.001
 #: The share of a task's time that may go to collecting its garbage, or to polling its child processes.
 _SPARE_SHARE = 0.1
 _CHILDREN_INTERVAL_S = 0.05
+#: Changes that keep coming are judged in batches this far apart, since each batch takes the GIL from the tasks.
+_BATCH_INTERVAL_S = 0.02
 #: What the threads with these names take is the worker's, or a script's.
 _OWN_THREADS = ("MainThread", "gpuflow-", "Dask-Offload", "Dask-Actor", "IO loop", "Profile")
 
@@ -185,12 +187,16 @@ class RamAudit:
     def _keep_up(self) -> None:
         poll_at_s = 0.0
         while sampler.await_changes(_CHILDREN_INTERVAL_S):
+            had_changes = sampler.has_changes()
             with self._lock:
                 self._catch_up()
             if time.monotonic() >= poll_at_s:
                 began_s = time.thread_time()
                 self._poll_children()
                 poll_at_s = time.monotonic() + max(_CHILDREN_INTERVAL_S, (time.thread_time() - began_s) / _SPARE_SHARE)
+            # What an import takes is told by the stack, so that cannot wait.
+            if had_changes and not any(tenant.holder.is_importing for tenant in list(self._tenants.values())):
+                time.sleep(_BATCH_INTERVAL_S)
 
     def _poll_children(self) -> None:
         for tenant in list(self._tenants.values()):
