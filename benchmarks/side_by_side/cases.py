@@ -51,9 +51,9 @@ HOST_SCALES = {
     "molecular_dynamics": 1.5,
     "inference": 1.0,
     "climatology": 4.0,
-    "nbody": 1.4,
-    "svd": 3.0,
-    "training": 1.5,
+    "nbody": 1.6,
+    "svd": 6.0,
+    "training": 5.0,
     "products": 1.45,
     "chain": 1.5,
 }
