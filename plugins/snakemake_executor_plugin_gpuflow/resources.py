@@ -40,6 +40,8 @@ def request_of(job: Any, members: Sequence[Any]) -> Request:
     ram_bytes = max(_number(job, "mem_mb") or 0, *map(_ram_mb, members)) * _MB or None
     if not users:
         return Request(None if None in counts else 0, None in counts, None, threads, ram_bytes)
+    if threads == 1 and not any(map(_declares_cores, members)):
+        threads = None  # as for a Dask task: its work is on the GPU, which limits it
     gpus = max(filter(None, counts))
     is_whole = gpus > 1 or any(_number(member, "gpu_exclusive") for member in users)
     size_mb = _number(job, "gpu_mem_mb") if all(_number(member, "gpu_mem_mb") for member in users) else None
@@ -96,6 +98,10 @@ def _cores(job: Any) -> int:
     per_task = _number(job, "cpus_per_task") or 0
     per_gpu = (_number(job, "cpus_per_gpu") or 0) * (gpus_wanted(job) or 0)
     return int(max(max(job.threads, per_task) * (_number(job, "tasks") or 1), per_gpu))
+
+
+def _declares_cores(job: Any) -> bool:
+    return job.rule.ruleinfo.threads is not None or any(map(job.resources.get, ("cpus_per_task", "cpus_per_gpu")))
 
 
 def _ram_mb(job: Any) -> int:

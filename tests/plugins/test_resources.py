@@ -7,8 +7,9 @@ from snakemake_executor_plugin_gpuflow.resources import gpus_wanted, request_of
 from tests.programs import MB
 
 
-def job(threads=1, **resources):
-    return SimpleNamespace(name="rule", threads=threads, resources=resources)
+def job(threads=None, **resources):
+    rule = SimpleNamespace(ruleinfo=SimpleNamespace(threads=threads))
+    return SimpleNamespace(name="rule", rule=rule, threads=1 if threads is None else threads, resources=resources)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,9 @@ def test_every_spelling_of_a_gpu(resources, count):
     [
         (job(), 1, None),
         (job(threads=0), None, None),
+        (job(gpu=1), None, None),
+        (job(threads=1, gpu=1), 1, None),
+        (job(gpu=1, cpus_per_gpu=1), 1, None),
         (job(threads=4, mem_mb=300), 4, 300 * MB),
         (job(cpus_per_task=3, tasks=2, mem_mb_per_cpu=10), 6, 60 * MB),
         (job(gpu=2, cpus_per_gpu=4, mem_mb=TBDString()), 8, None),
