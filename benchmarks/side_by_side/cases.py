@@ -102,7 +102,9 @@ def averaging_matrix(size: int) -> Any:
 
 
 def square(matrix: Any) -> Any:
-    return matrix @ matrix
+    squared = matrix @ matrix
+    squared /= squared[0].sum()  # each squaring would double the error of the last
+    return squared
 
 
 def row_sum(matrix: Any) -> float:
