@@ -11,7 +11,7 @@ from gpuflow.placement.leases import PROBE_MARGIN
 from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, put_longest_first
 from gpuflow.placement.reclaim import PatternTrimmer, Reclaimer, Retries
-from gpuflow.placement.sharing import Sharing
+from gpuflow.placement.sharing import Sharing, is_sizeable
 from gpuflow.placement.standby import review_standbys
 from gpuflow.placement.state import Activity, Device, Lease, LeaseState, Policy, Spillable, Task, TaskPredictor, Worker
 from gpuflow.records import MemoryScope
@@ -189,6 +189,7 @@ class Placement:
         if work_s is None:
             return
         lease.worker.device.finished_s = now_s
+        self.sharing.note_end(lease.task.kind, work_s)
         if (task := lease.task).retry:
             self.forget(task.key if task.identity is None else task.identity)
 
@@ -221,11 +222,15 @@ class Placement:
         return decisions
 
     def _recall_queued(self, now_s: float) -> None:
-        """There is no work stealing, so a task queued behind unexpectedly long ones goes back to the queue."""
+        """There is no work stealing, so a task queued behind unexpectedly long ones goes back to the queue.
+
+        So does one that was taken for brief, and would now crowd its kind.
+        """
+        self.sharing.begin_round(now_s)
         idle, is_busy = None, dict[Worker, bool]()
         for lease in self.ledger.unstarted.values():
             worker, allowed = lease.worker, lease.task.allowed
-            if not worker.accepting:
+            if not worker.accepting or (worker.active_count > worker.threads and self._would_crowd(lease)):
                 self._reclaimer.revoke(lease)
             elif now_s - worker.turnover_s > 2 * QUEUE_AHEAD_S:
                 if worker not in is_busy:
@@ -236,6 +241,13 @@ class Placement:
                     idle = {w.id for w in self.ledger.workers.values() if w.accepting and w.active_count < w.threads}
                 if idle and (allowed is None or not idle.isdisjoint(allowed)):
                     self._reclaimer.revoke(lease)
+
+    def _would_crowd(self, lease: Lease) -> bool:
+        sharing, task, device = self.sharing, lease.task, lease.worker.device
+        if not sharing.has_advice or is_sizeable(lease.duration_s) or not sharing.may_hold_back(lease):
+            return False
+        # It is counted among the device's tasks already.
+        return sharing.competes(task, device, uses_memory=lease.uses_device) and sharing.excess_count(task, device) > 1
 
     def _shrink_sampled_probes(self, now_s: float) -> None:
         """Each was given the whole device, and its own code cannot be asked to trim."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from gpuflow.errors import ClusterError, DoesNotFit, GpuflowError
 from gpuflow.placement.ledger import Ledger
 from gpuflow.placement.queues import QUEUE_AHEAD_S, PendingQueue, Reservation, longest_queueable_s
-from gpuflow.placement.sharing import Sharing, is_sizeable
+from gpuflow.placement.sharing import Sharing
 from gpuflow.placement.state import START_UP_TIME, Activity, Device, Lease, Node, Policy, Task, Worker
 from gpuflow.records import Estimate, MemoryScope
 from gpuflow.units import format_size
@@ -102,7 +102,7 @@ class Filters:
                 return "read_ahead"
         if task.retry and not could_hold(task, worker):
             return "memory"
-        if self._sharing.has_advice and is_sizeable(lease.duration_s) and self._interferes(lease):
+        if self._sharing.has_advice and self._sharing.may_hold_back(lease) and self._interferes(lease):
             return "interference"
         # Last, since another worker process is started for a task that lacks nothing else.
         return self.slot_reason(lease) if lease.has_slot else None

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from gpuflow.placement.state import Activity, Device, Hardware, Policy, Task
+from gpuflow.placement.state import Activity, Device, Hardware, Lease, Policy, Task
 
 #: The kinds of some tasks, sorted.
 Kinds: TypeAlias = tuple[str, ...]
@@ -95,6 +95,8 @@ class Sharing:
         self._limits: dict[tuple[Hardware, str], int] = {}
         self._pairings: dict[Hardware, Pairing] = {}
         self._cpu_uses: dict[str, CpuUse] = {}
+        #: The kinds whose latest task was sizeable.
+        self._slow_kinds: set[str] = set()
         #: False while there is no advice, so that the questions below need not be asked.
         self.has_advice = False
         # The current round's. Within it a device only gains leases, so their number tells a stale entry.
@@ -113,6 +115,13 @@ class Sharing:
         """By (kind, co-tenant's kind): time together over time alone."""
         self._pairings[hardware] = Pairing(slowdowns)
         self.has_advice = self._policy.learn_sharing
+
+    def note_end(self, kind: str, work_s: float) -> None:
+        (self._slow_kinds.add if is_sizeable(work_s) else self._slow_kinds.discard)(kind)
+
+    def may_hold_back(self, lease: Lease) -> bool:
+        """A task that is expected to be brief is not believed while its kind is slow, as it may be in company."""
+        return is_sizeable(lease.duration_s) or (lease.duration_s is not None and lease.task.kind in self._slow_kinds)
 
     def forget_advice(self) -> None:
         self._limits, self._pairings, self.has_advice = {}, {}, False
@@ -179,7 +188,7 @@ class Sharing:
             if lease.work_s(now_s) > allowance_s:
                 if now_s - device.finished_s > allowance_s:
                     return _CoTenants()
-            elif lease.activity is Activity.BUSY and lease.wanted_bytes is None and is_sizeable(duration_s):
+            elif lease.activity is Activity.BUSY and lease.wanted_bytes is None and self.may_hold_back(lease):
                 tasks += [lease.task] if self.competes(lease.task, device, uses_memory=lease.uses_device) else []
         kinds = tuple(sorted(task.kind for task in tasks))
         return _CoTenants(kinds, max((task.priority[:1] for task in tasks), default=()))

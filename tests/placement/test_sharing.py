@@ -119,3 +119,18 @@ def test_tasks_without_arrays_compete_only_for_a_host_devices_processors(backend
         world.submit(script(f"a{number}", 0, kind="a"))
     world.settle()
     assert len(world.running_keys()) == running
+
+
+def test_queued_tasks_are_held_back_once_their_kind_turns_out_slower_in_company(world):
+    tasks = submit(world, "a", 30, duration_s=0.01)
+    world.settle()
+    assert all(task.lease for task in tasks)
+    world.placement.sharing.set_limit(HOST, "a", 1)
+    world.wait(0.1)
+    world.step("a0")
+    world.step("a0")
+    world.wait(0.3)
+    assert sum(task.lease is not None for task in tasks) == len(world.running_keys()) == 8
+    world.step()
+    world.step()
+    assert len(world.running_keys()) == 1 and tasks[10].task.wait_reason == "interference"
