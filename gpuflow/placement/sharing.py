@@ -95,7 +95,7 @@ class Sharing:
         self._limits: dict[tuple[Hardware, str], int] = {}
         self._pairings: dict[Hardware, Pairing] = {}
         self._cpu_uses: dict[str, CpuUse] = {}
-        #: The kinds whose latest task was sizeable.
+        #: The kinds that have had a sizeable task, and no very brief one since.
         self._slow_kinds: set[str] = set()
         #: False while there is no advice, so that the questions below need not be asked.
         self.has_advice = False
@@ -117,7 +117,10 @@ class Sharing:
         self.has_advice = self._policy.learn_sharing
 
     def note_end(self, kind: str, work_s: float) -> None:
-        (self._slow_kinds.add if is_sizeable(work_s) else self._slow_kinds.discard)(kind)
+        if is_sizeable(work_s):
+            self._slow_kinds.add(kind)
+        elif work_s < LEAST_DURATION_S / 3:  # otherwise it may be brief only because it is held back
+            self._slow_kinds.discard(kind)
 
     def may_hold_back(self, lease: Lease) -> bool:
         """A task that is expected to be brief is not believed while its kind is slow, as it may be in company."""
